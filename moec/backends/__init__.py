@@ -1,0 +1,1 @@
+"""Emitters, builders and launchers. Only these import Triton or TVM, and lazily."""

@@ -1,0 +1,1 @@
+"""Timing a layer beside its peers and the hardware's floor."""

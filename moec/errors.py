@@ -1,0 +1,25 @@
+"""The errors that moec raises on purpose. The command line prints each as one line."""
+
+
+class MoecError(Exception):
+    """Base of every error below."""
+
+
+class SpecError(MoecError, ValueError):
+    """A spec, config or expression that is malformed, or whose meaning moec does not know."""
+
+
+class IRError(MoecError, ValueError):
+    """A program that breaks a rule of its IR level."""
+
+
+class InputError(MoecError, ValueError):
+    """Arguments that do not fit the op or the command."""
+
+
+class TargetError(MoecError, RuntimeError):
+    """A device, toolchain or schedule that cannot build or run the kernels."""
+
+
+class SimulationError(MoecError, RuntimeError):
+    """A simulated kernel did something that would be undefined on a GPU."""

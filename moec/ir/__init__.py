@@ -1,0 +1,1 @@
+"""The three levels of IR (graph, kernel, tile) and the scalar expressions that they share."""

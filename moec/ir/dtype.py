@@ -1,0 +1,47 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import builtins
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+class DType(StrEnum):
+    """An element type. Members are listed in promotion order, and named as torch names them."""
+
+    bool = "i1"
+    int32 = "i32"
+    int64 = "i64"
+    float16 = "f16"
+    bfloat16 = "bf16"
+    float32 = "f32"
+
+    @property
+    def size(self) -> int:
+        """Bytes in one element."""
+        return max(1, int(self.value.lstrip("bfi")) // 8)
+
+    @property
+    def floating(self) -> builtins.bool:
+        return "f" in self.value
+
+    def to_torch(self) -> torch.dtype:
+        import torch
+
+        return getattr(torch, self.name)
+
+    @staticmethod
+    def from_torch(dtype: torch.dtype) -> DType | None:
+        return DType.__members__.get(str(dtype).removeprefix("torch."))
+
+
+BOOL, I32, I64, F16, BF16, F32 = DType
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The narrowest type that holds both."""
+    return F32 if {a, b} == {F16, BF16} else max(a, b, key=list(DType).index)

@@ -1,0 +1,1 @@
+"""Torch ops and the launch plans behind them."""

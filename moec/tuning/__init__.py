@@ -1,0 +1,1 @@
+"""Choosing schedules: the search space, the cost model, measurement and the store."""
