@@ -1,0 +1,288 @@
+"""From a model's config to the fields of a spec.
+
+The same keys mean different things in different families, so `model_type` picks the reader. A size must be in
+the config. Any other key that is absent takes the default of transformers' config class.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from moec.errors import SpecError
+from moec.spec import checks, layout
+from moec.spec.config import Config
+from moec.spec.layout import Kind
+
+Fields: TypeAlias = dict[str, Any]
+
+
+def _sizes(config: Config, width: str, *experts: str, top_k: str = "num_experts_per_tok") -> Fields:
+    return dict(
+        hidden=config.integer("hidden_size"),
+        intermediate=config.integer(width),
+        experts=config.integer(config.spelling(*experts)),
+        top_k=config.integer(top_k),
+    )
+
+
+def _glu(config: Config, key: str = "hidden_act", default: str = "silu") -> Fields:
+    return dict(activation=f"{config.activation('g', key, default)} * u")
+
+
+def _clamped(config: Config, default: float) -> tuple[str, str]:
+    """`g` capped at the limit, and `u` held within it on both sides."""
+    limit = config.number("swiglu_limit", default)
+    if limit <= 0:
+        raise SpecError(f"swiglu_limit must be positive, not {limit}")
+    return f"clamp(g, max={limit})", f"clamp(u, {-limit}, {limit})"
+
+
+def _oai_glu(config: Config) -> Fields:
+    """gpt-oss's activation, which is not the one that `hidden_act` names."""
+    g, u = _clamped(config, 7.0)
+    return dict(activation=f"{g} * sigmoid({config.number('swiglu_alpha', 1.702)} * {g}) * ({u} + 1)")
+
+
+def _groups(config: Config, count: Any, kept: Any, best: int = 2) -> Fields:
+    count, kept = config.integer("n_group", count), config.integer("topk_group", kept)
+    return dict(groups=None if kept == count else (count, kept, best))
+
+
+def _mixtral(config: Config) -> Fields:
+    return _sizes(config, "intermediate_size", "num_local_experts", "num_experts") | _glu(config)
+
+
+def _olmoe(config: Config) -> Fields:
+    return _mixtral(config) | dict(normalize=config.flag("norm_topk_prob", False))
+
+
+def _jamba(config: Config) -> Fields:
+    return _mixtral(config) | dict(normalize=False)
+
+
+def _granite(config: Config) -> Fields:
+    # A softmax over the chosen logits is the full softmax, normalised.
+    return _mixtral(config) | dict(select="logits")
+
+
+def _minimax_m2(config: Config) -> Fields:
+    config.expect(scoring_func="sigmoid", use_routing_bias=True, shared_intermediate_size=0)
+    return _mixtral(config) | dict(score="sigmoid", selection_bias=True)
+
+
+def _minimax_m3(config: Config) -> Fields:
+    config.expect(scoring_func="sigmoid", use_routing_bias=True, n_shared_experts=1)
+    return dict(
+        _sizes(config, "intermediate_size", "num_local_experts", "num_experts") | _oai_glu(config),
+        score="sigmoid",
+        selection_bias=True,
+        scale=config.number("routed_scaling_factor", 2.0),
+        shared=config.integer("shared_intermediate_size"),
+    )
+
+
+def _gpt_oss(config: Config) -> Fields:
+    sizes = _sizes(config, "intermediate_size", "num_local_experts", "num_experts")
+    return dict(sizes | _oai_glu(config), select="logits", router_bias=True, expert_bias=True)
+
+
+def _llama4(config: Config) -> Fields:
+    fields = _mixtral(config)
+    return dict(
+        fields, score="sigmoid", select="logits", normalize=False, weight_on="input", shared=fields["intermediate"]
+    )
+
+
+def _qwen(config: Config, normalize: bool | None, shared: bool) -> Fields:
+    """`normalize` is the default of `norm_topk_prob`, or None in a family that always normalises."""
+    fields = _sizes(config, "moe_intermediate_size", "num_experts", "num_local_experts") | _glu(config)
+    if normalize is None:
+        config.expect(norm_topk_prob=True)
+    else:
+        fields["normalize"] = config.flag("norm_topk_prob", normalize)
+    if shared:
+        width = config.integer("shared_expert_intermediate_size", low=0)
+        fields |= dict(shared=width, shared_gate=width > 0)
+    return fields
+
+
+def _deepseek(config: Config, scale: float, shared: int = 1) -> Fields:
+    config.expect(mlp_bias=False)
+    sizes = _sizes(config, "moe_intermediate_size", "n_routed_experts", "num_local_experts", "num_experts")
+    return dict(
+        sizes | _glu(config),
+        scale=config.number("routed_scaling_factor", scale),
+        shared=sizes["intermediate"] * config.integer("n_shared_experts", shared, low=0),
+    )
+
+
+def _deepseek_v2(config: Config) -> Fields:
+    # transformers ignores norm_topk_prob here, and the model's own code does not.
+    config.expect(scoring_func="softmax", norm_topk_prob=False)
+    fields = _deepseek(config, scale=1.0, shared=2) | dict(normalize=False)
+    if config.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy") == "greedy":
+        return fields
+    return fields | _groups(config, None, None, best=1)
+
+
+def _biased_sigmoid(config: Config, groups: tuple[int, int]) -> Fields:
+    """DeepSeek-V3's router."""
+    config.expect(scoring_func="sigmoid", topk_method="noaux_tc")
+    normalize = config.flag("norm_topk_prob", True)
+    return dict(_groups(config, *groups), score="sigmoid", selection_bias=True, normalize=normalize)
+
+
+def _deepseek_v3(config: Config, scale: float = 2.5, groups: tuple[int, int] = (8, 4)) -> Fields:
+    return _deepseek(config, scale) | _biased_sigmoid(config, groups)
+
+
+def _deepseek_v4(config: Config) -> Fields:
+    config.expect(topk_method="noaux_tc", norm_topk_prob=True, n_shared_experts=1)
+    g, u = _clamped(config, 10.0)
+    return dict(
+        _deepseek(config, scale=1.5),
+        score=config.choice("scoring_func", ("sqrtsoftplus", "sigmoid"), "sqrtsoftplus"),
+        selection_bias=True,
+        activation=f"{config.activation(g)} * {u}",
+    )
+
+
+def _mistral4(config: Config) -> Fields:
+    config.expect(scoring_func="softmax")
+    return dict(_deepseek(config, scale=1.0) | _groups(config, 1, 1), normalize=config.flag("norm_topk_prob", True))
+
+
+def _nemotron_h(config: Config) -> Fields:
+    config.expect(moe_latent_size=None, mlp_bias=False, n_shared_experts=1)
+    return dict(
+        _sizes(config, "moe_intermediate_size", "n_routed_experts", "num_local_experts"),
+        **_biased_sigmoid(config, (1, 1)),
+        scale=config.number("routed_scaling_factor", 1.0),
+        activation=config.activation("u", "mlp_hidden_act", "relu2"),
+        shared=config.integer("moe_shared_expert_intermediate_size", low=0),
+    )
+
+
+def _gemma4(config: Config) -> Fields:
+    sizes = _sizes(config, "moe_intermediate_size", "num_experts", top_k="top_k_experts")
+    return dict(sizes | _glu(config, "hidden_activation", "gelu_pytorch_tanh"), expert_scale=True, router_input=True)
+
+
+def _ernie(config: Config) -> Fields:
+    config.expect(use_bias=False)
+    top_k = config.spelling("moe_k", "num_experts_per_tok")
+    sizes = _sizes(config, "moe_intermediate_size", "moe_num_experts", "num_experts", top_k=top_k)
+    return dict(
+        sizes | _glu(config),
+        selection_bias=True,
+        epsilon=config.number("moe_norm_min", 1e-12),
+        epsilon_mode="floor",
+        shared=sizes["intermediate"] * config.integer("moe_num_shared_experts", 2, low=0),
+    )
+
+
+def _longcat(config: Config) -> Fields:
+    config.expect(zero_expert_type="identity", router_bias=False, norm_topk_prob=False)
+    sizes = _sizes(config, "expert_ffn_hidden_size", "n_routed_experts", "num_local_experts", top_k="moe_topk")
+    return dict(
+        sizes | _glu(config),
+        selection_bias=True,
+        normalize=False,
+        scale=config.number("routed_scaling_factor", 6.0),
+        identity_experts=config.integer("zero_expert_num", low=0),
+    )
+
+
+def _lfm2(config: Config) -> Fields:
+    return dict(
+        _sizes(config, "moe_intermediate_size", "num_experts"),
+        score="sigmoid",
+        selection_bias=config.flag("use_expert_bias", True),
+        normalize=config.flag("norm_topk_prob", True),
+        epsilon=1e-6,
+        scale=config.number("routed_scaling_factor", 1.0),
+    )
+
+
+class Family(NamedTuple):
+    fields: Callable[[Config], Fields]
+    layers: Callable[[Config], list[Kind]] = layout.every
+
+
+FAMILIES = {
+    "deepseek_v2": Family(_deepseek_v2, partial(layout.dense_first, default=0)),
+    "deepseek_v3": Family(_deepseek_v3, partial(layout.dense_first, default=3)),
+    "deepseek_v32": Family(_deepseek_v3, layout.deepseek_v32),
+    "deepseek_v4": Family(_deepseek_v4, layout.deepseek_v4),
+    "ernie4_5_moe": Family(_ernie, layout.ernie),
+    "gemma4_text": Family(_gemma4, layout.gemma4),
+    "glm4_moe": Family(partial(_deepseek_v3, scale=1.0, groups=(1, 1)), partial(layout.dense_first, default=1)),
+    "glm_moe_dsa": Family(partial(_deepseek_v3, groups=(1, 1)), layout.deepseek_v32),
+    "gpt_oss": Family(_gpt_oss),
+    "granitemoe": Family(_granite),
+    "jamba": Family(_jamba, layout.jamba),
+    "kimi_k2": Family(_deepseek_v3, partial(layout.dense_first, default=3)),
+    "lfm2_moe": Family(_lfm2, partial(layout.dense_first, default=2, key="num_dense_layers")),
+    "llama4_text": Family(_llama4, layout.llama4),
+    "longcat_flash": Family(_longcat, layout.longcat),
+    "minimax": Family(_mixtral),
+    "minimax_m2": Family(_minimax_m2),
+    "minimax_m3_vl_text": Family(_minimax_m3, layout.minimax_m3),
+    "mistral4": Family(_mistral4, partial(layout.dense_first, default=0)),
+    "mixtral": Family(_mixtral),
+    "nemotron_h": Family(_nemotron_h, layout.nemotron_h),
+    "olmoe": Family(_olmoe),
+    "qwen2_moe": Family(partial(_qwen, normalize=False, shared=True), layout.qwen),
+    "qwen3_5_moe_text": Family(partial(_qwen, normalize=None, shared=True)),
+    "qwen3_moe": Family(partial(_qwen, normalize=False, shared=False), layout.qwen),
+    "qwen3_next": Family(partial(_qwen, normalize=True, shared=True), layout.qwen),
+    "qwen3_vl_moe_text": Family(partial(_qwen, normalize=None, shared=False), layout.qwen),
+}
+# Models that keep their language model under `text_config`, and its type where that names none.
+WRAPPERS = {
+    "gemma4": "gemma4_text",
+    "kimi_k25": "deepseek_v3",
+    "llama4": "llama4_text",
+    "minimax_m3_vl": "minimax_m3_vl_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+}
+
+
+def read(source: Any, layer: int | None) -> Fields:
+    """The fields of one layer of a transformers config, or of a parsed config.json."""
+    model_type, config = _language_model(source.to_dict() if hasattr(source, "to_dict") else source)
+    family = FAMILIES[model_type]
+    kinds = family.layers(config)
+    sparse = [index for index, kind in enumerate(kinds) if kind is not Kind.DENSE]
+    if not sparse:
+        raise SpecError(f"this {model_type} model is dense: it has no MoE layer")
+    if layer is None:
+        kind = Kind.ROUTED if Kind.ROUTED in kinds else Kind.HASH
+    else:
+        kind = kinds[checks.integer("layer", layer, 0, len(kinds) - 1)]
+    if kind is Kind.DENSE:
+        raise SpecError(f"layer {layer} is dense; the MoE layers are {checks.show(sparse)}")
+    fields = family.fields(config)
+    return fields | dict(select="hash", selection_bias=False) if kind is Kind.HASH else fields
+
+
+def _language_model(values: Any) -> tuple[str, Config]:
+    if not isinstance(values, Mapping):
+        raise SpecError(f"a config must be a JSON object or a transformers config, not {checks.show(values)}")
+    if not values.get("model_type"):
+        raise SpecError("the config has no model_type, and its other keys do not settle what the layer computes")
+    model_type = checks.string("model_type", values["model_type"])
+    if model_type in WRAPPERS:
+        values = values.get("text_config")
+        if not isinstance(values, Mapping):
+            raise SpecError(f"this {model_type} config lacks text_config")
+        model_type = checks.string("model_type", values.get("model_type") or WRAPPERS[model_type])
+    if model_type not in FAMILIES:
+        raise SpecError(
+            f"model_type {checks.show(model_type)} is dense, or not an MoE family that moec knows: "
+            "describe its layer in a .toml spec or with LayerSpec(...)"
+        )
+    return model_type, Config(values)
