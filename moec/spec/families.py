@@ -240,7 +240,7 @@ FAMILIES = {
     "qwen3_next": Family(partial(_qwen, normalize=True, shared=True), layout.qwen),
     "qwen3_vl_moe_text": Family(partial(_qwen, normalize=None, shared=False), layout.qwen),
 }
-# Models that keep their language model under `text_config`, and its type where that names none.
+# Models that keep their language model under `text_config`, and its type.
 WRAPPERS = {
     "gemma4": "gemma4_text",
     "kimi_k25": "deepseek_v3",
@@ -279,7 +279,9 @@ def _language_model(values: Any) -> tuple[str, Config]:
         values = values.get("text_config")
         if not isinstance(values, Mapping):
             raise SpecError(f"this {model_type} config lacks text_config")
-        model_type = checks.string("model_type", values.get("model_type") or WRAPPERS[model_type])
+        # transformers lets only Kimi's text_config name its own type.
+        named = values.get("model_type") if model_type == "kimi_k25" else None
+        model_type = checks.string("model_type", named or WRAPPERS[model_type])
     if model_type not in FAMILIES:
         raise SpecError(
             f"model_type {checks.show(model_type)} is dense, or not an MoE family that moec knows: "
