@@ -118,7 +118,7 @@ class LayerSpec:
     @property
     def group_rule(self) -> tuple[int, int, int] | None:
         """(count, kept, best): of `count` groups, keep the `kept` whose `best` highest values sum highest."""
-        return None if self.groups is None else (*self.groups, 2)[:3]
+        return (*self.groups, 2) if self.groups is not None and len(self.groups) == 2 else self.groups
 
     @property
     def gated(self) -> bool:
