@@ -1,0 +1,106 @@
+"""Runs GPU launches on CPU tensors, and refuses whatever a GPU would leave undefined."""
+
+from __future__ import annotations
+
+import random
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from moec.backends.launch import IntParam, Launch, PointerParam, Region, TensorMap, TensorMapParam
+from moec.backends.triton.frontend import LANGUAGE_LOCK
+from moec.backends.triton.memory import EVERYWHERE, Buffer, Extent, Memory, UnwatchedReadError
+from moec.backends.triton.tma import ALIGNMENT, Descriptor
+from moec.errors import SimulationError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def simulate(launches: Sequence[Launch], tensors: Sequence[torch.Tensor], seed: int = 0) -> None:
+    """Run `launches` in order under Triton's interpreter, with slot i at `tensors[i].data_ptr()`.
+
+    `seed` shuffles each launch's blocks. A `SimulationError` names the kernel, block and parameter at fault.
+    """
+    shuffler = random.Random(seed)
+    in_flight = [EVERYWHERE]  # the launch before ours is unknown
+    with LANGUAGE_LOCK:
+        from moec.backends.triton.interpreter import interpreting
+
+        with interpreting():
+            for launch in launches:
+                if launch.blocks:
+                    order = shuffler.sample(range(launch.blocks), launch.blocks)
+                    in_flight = _run(launch, tensors, order, in_flight)
+
+
+def _run(launch: Launch, tensors: Sequence[torch.Tensor], order: list[int], in_flight: list[Extent]) -> list[Extent]:
+    """Run one launch. Returns what may still be written when the next starts."""
+    from moec.backends.triton.interpreter import builder, load
+
+    source = launch.source
+    place = source.name
+    watched: set[str] = set()
+    try:
+        kernel = load(source)
+        buffers, arguments = _bind(launch, tensors)
+        builder.set_grid_dim(launch.blocks, 1, 1)
+        while True:
+            memory = builder.memory = Memory(buffers, watched, source.dependent, in_flight)
+            try:
+                for block in order:
+                    place = f"{source.name}, block {block}"
+                    builder.set_grid_idx(block, 0, 0)
+                    memory.start_block(block)
+                    kernel(*arguments)
+                break
+            except UnwatchedReadError:
+                memory.roll_back()
+    except Exception as error:
+        cause = str(error) if isinstance(error, SimulationError) else repr(error)
+        raise SimulationError(f"{place}: {cause}{_line(error, source.name)}") from error
+    finally:
+        vars(builder).pop("memory", None)
+    if source.dependent and not memory.any_waited:
+        raise SimulationError(f"{source.name}: no block calls gdc_wait, so later launches may overtake earlier ones")
+    return memory.still_in_flight()
+
+
+def _line(error: Exception, kernel: str) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == kernel]
+    return f", at line {frames[0].lineno}: {frames[0].line}" if frames else ""
+
+
+def _bind(launch: Launch, tensors: Sequence[torch.Tensor]) -> tuple[list[Buffer], list[Any]]:
+    """The launch's buffers, and the interpreter's value for each parameter."""
+    from moec.backends.triton.interpreter import integer, pointer, tensor_descriptor
+
+    buffers: list[Buffer] = []
+    arguments = []
+    for param, argument in zip(launch.source.params, launch.args, strict=True):
+        match param, argument:
+            case IntParam(), int(value) if -(2**31) <= value < 2**31:
+                arguments.append(integer(value))
+            case PointerParam() as param, Region() as region:
+                buffers.append(_buffer(param, region, tensors))
+                alignment = ALIGNMENT if param.aligned else param.dtype.size
+                if buffers[-1].address % alignment:
+                    raise SimulationError(f"{param.name} is not aligned to {alignment} bytes")
+                arguments.append(pointer(len(buffers) - 1, param.dtype))
+            case TensorMapParam() as param, TensorMap() as view:
+                buffers.append(_buffer(param, view.region, tensors))
+                arguments.append(tensor_descriptor(Descriptor(param, view, buffers[-1]), param.dtype))
+            case _:
+                raise SimulationError(f"{argument} does not fit {param}")
+    return buffers, arguments
+
+
+def _buffer(param: PointerParam | TensorMapParam, region: Region, tensors: Sequence[torch.Tensor]) -> Buffer:
+    tensor = tensors[region.slot]
+    if not tensor.is_cpu:
+        raise SimulationError(f"{param.name} is on {tensor.device}, not on the CPU")
+    storage = tensor.untyped_storage()
+    address = tensor.data_ptr() + region.offset
+    if region.size and not 0 <= address - storage.data_ptr() <= storage.nbytes() - region.size:
+        raise SimulationError(f"{param.name}'s {region} is outside its tensor's storage of {storage.nbytes()} bytes")
+    return Buffer(param.name, address, region.size, param.dtype.size)
