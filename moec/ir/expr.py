@@ -60,9 +60,11 @@ class Expr(metaclass=_Interned):
         @property
         def args(self) -> tuple[Expr, ...]: ...
 
+    scoped = 1  # how many leading operands see the bound variable
+
     @property
     def binds(self) -> Var | None:
-        """The variable that this node binds within its first operand."""
+        """The variable that this node binds, which it keeps in a field named `var`."""
         return None
 
     @cached_property
@@ -70,7 +72,7 @@ class Expr(metaclass=_Interned):
         """The variables that the value depends on."""
         sets = [arg.free for arg in self.args]
         if self.binds is not None:
-            sets[0] = sets[0] - {self.binds}
+            sets[: self.scoped] = [inner - {self.binds} for inner in sets[: self.scoped]]
         return frozenset().union(*sets)
 
     def replace(self, **changes: Any) -> Any:
@@ -322,11 +324,12 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
         if (node, pairs) not in memo:
             scopes, bound, result = [pairs] * len(node.args), node.binds, node
             if bound is not None:
-                scopes[0] = frozenset(pair for pair in pairs if pair[0] is not bound and pair[0] in node.args[0].free)
-                taken, fresh = frozenset().union(*(value.free for _, value in scopes[0])), bound
-                while fresh in taken or (fresh is not bound and fresh in node.args[0].free):
+                inner = frozenset().union(*(arg.free for arg in node.args[: node.scoped])) - {bound}
+                kept = frozenset(pair for pair in pairs if pair[0] in inner)
+                taken, fresh = inner.union(*(value.free for _, value in kept)), bound
+                while fresh in taken:
                     fresh = fresh.replace(name=fresh.name + "_")
-                scopes[0] |= {(bound, fresh)}
+                scopes[: node.scoped] = [kept | {(bound, fresh)}] * node.scoped
                 result = node.replace(var=fresh)
             memo[node, pairs] = result.with_args(tuple(map(visit, node.args, scopes)))
         return memo[node, pairs]

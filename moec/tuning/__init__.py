@@ -1,1 +1,1 @@
-"""Choosing schedules: the search space, the cost model, measurement and the store."""
+"""Finding the fastest schedule by measurement."""

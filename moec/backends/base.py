@@ -1,0 +1,52 @@
+"""What the runtime asks of a back end."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from moec.errors import TargetError
+from moec.ir.kernel import Program
+from moec.ir.target import Target
+from moec.ir.tile import TileKernel
+
+if TYPE_CHECKING:
+    import torch
+
+# Runs the kernels on a call's tensors: the program's inputs, its outputs, and then its scratch.
+Runner = Callable[[Sequence["torch.Tensor"]], None]
+
+# The module that defines `Executable` for each back end and kind of device.
+_BACKENDS = {("triton", "cuda"): "moec.backends.triton.executable"}
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    blocks: int
+    facts: dict[str, Any]  # what the built code shows: registers, instructions and so on
+    files: dict[str, bytes] = field(repr=False)  # source and binary, by suffix
+
+
+class Executable(Protocol):
+    """A tile program in a back end's own language."""
+
+    def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None: ...
+
+    def build(self) -> None:
+        """Compile whatever the cache lacks. Needs no device."""
+
+    def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
+        """How to run a call with this many tokens, and the bytes of scratch that it needs."""
+
+    def report(self, tokens: int) -> list[KernelReport]: ...
+
+
+def executable_type(backend: str, target: Target) -> type[Executable]:
+    name = target.backend if backend == "auto" else backend
+    if (name, target.device) not in _BACKENDS:
+        known = ", ".join(other for other, device in _BACKENDS if device == target.device)
+        raise TargetError(f"the target {target.name} has no back end {backend!r}; it has {known}")
+    return importlib.import_module(_BACKENDS[name, target.device]).Executable

@@ -1,0 +1,337 @@
+"""Level 1: a layer as SSA over whole tensors.
+
+Types name their dimensions, and an op checks its operands when it is built, so mixing tokens with slots or with
+sorted rows is a type error. `moec.ir.interpret` defines what each op means.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from moec.errors import IRError
+from moec.ir.dtype import F32, I32
+from moec.ir.expr import Expr, Operand, Var, const
+
+MAX_CHOICES, MAX_TOP_K, MAX_WIDTH = 2048, 32, 2**17
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
+
+
+class Element(StrEnum):
+    """What a tensor holds. One graph serves every dtype."""
+
+    model = "model"  # the dtype of the layer's input; a value of this kind is rounded to it
+    f32 = "f32"  # computed in fp32; an input may arrive in any floating-point dtype
+    index = "index"  # an input may arrive as int32 or int64
+    order = "order"  # the result of `sort`
+
+
+@dataclass(frozen=True)
+class Dim:
+    name: str
+    size: int | None = None  # None: known when the op is called
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        _require(self.size is None or 1 <= self.size <= MAX_WIDTH, f"{self} is outside 1 to {MAX_WIDTH}")
+        _require(self.size is None or self.name not in ("token", "row"), f"`{self.name}` cannot have a fixed size")
+
+    def __str__(self) -> str:
+        return self.name if self.size is None else f"{self.name}:{self.size}"
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise IRError(problem)
+
+
+def check_name(name: str) -> None:
+    """Names reach generated source, so they are held to a plain form."""
+    _require(bool(_NAME.fullmatch(name)), f"{name[:50]!r} is not a name: use up to 40 of a-z, 0-9 and _")
+
+
+TOKEN, ROW = Dim("token"), Dim("row")
+
+
+@dataclass(frozen=True)
+class Type:
+    dims: tuple[Dim, ...]
+    element: Element
+
+    def __post_init__(self) -> None:
+        _require(len({dim.name for dim in self.dims}) == len(self.dims), f"{self} repeats a dimension")
+        _require(all(dim.size for dim in self.dims[1:]), f"in {self}, only the first dimension may have no size")
+
+    def __str__(self) -> str:
+        return f"tensor<{' x '.join([*map(str, self.dims), self.element])}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An op and the one value that it gives. Fields after `operands` and `name` are its attributes."""
+
+    operands: tuple[Op, ...]
+    name: str = field(default="", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.name:
+            check_name(self.name)
+        _ = self.type
+
+    @cached_property
+    def type(self) -> Type:
+        return self.infer()
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.type.dims
+
+    def infer(self) -> Type:
+        raise NotImplementedError
+
+    def expect(self, *kinds: str) -> None:
+        """Check the operands: each kind is `float`, `index`, `order` or `any`, and ends in `?` if optional."""
+        least = sum(not kind.endswith("?") for kind in kinds)
+        _require(least <= len(self.operands) <= len(kinds), f"{mnemonic(type(self))} takes ({', '.join(kinds)})")
+        allowed = {"float": ("model", "f32"), "any": ("model", "f32", "index")}
+        for operand, kind in zip(self.operands, (kind.rstrip("?") for kind in kinds), strict=False):
+            self.need(operand.type.element in allowed.get(kind, (kind,)), f"an operand of kind `{kind}`")
+
+    def need(self, condition: bool, what: str) -> None:
+        if not condition:
+            given = ", ".join(str(operand.type) for operand in self.operands)
+            raise IRError(f"{mnemonic(type(self))} needs {what}, and got ({given})")
+
+
+def mnemonic(kind: type[Op]) -> str:
+    return re.sub(r"(?<!^)([A-Z])", r"_\1", kind.__name__).lower()
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    """A tensor that the caller passes under the keyword `name`."""
+
+    declared: Type
+
+    def infer(self) -> Type:
+        _require(bool(self.name), "an input needs a name")
+        _require(ROW not in self.declared.dims and self.declared.element != "order", f"%{self.name} cannot be sorted")
+        _require(bool(self.declared.dims), f"%{self.name} needs a dimension")
+        return self.declared
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Op):
+    """(x [token, a], weight [b, a]) -> [token, b]."""
+
+    def infer(self) -> Type:
+        self.expect("float", "float")
+        x, weight = (operand.dims for operand in self.operands)
+        self.need(len(x) == len(weight) == 2 and x == (TOKEN, weight[1]), "[token, a] and [b, a]")
+        return Type((TOKEN, weight[0]), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Router(Linear):
+    """A narrow `linear` whose result steers the layer, and is kept in fp32."""
+
+    def infer(self) -> Type:
+        result = super().infer()
+        self.need((result.dims[1].size or 0) <= MAX_CHOICES, f"at most {MAX_CHOICES} outputs")
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Op):
+    """An expression at each element. Operands broadcast by dimension name; operand n is `argument(n, ...)`."""
+
+    body: Expr
+    element: Element
+
+    def infer(self) -> Type:
+        self.expect(*["any"] * max(1, len(self.operands)))
+        widest = max((operand.dims for operand in self.operands), key=len)
+        self.need(all(set(operand.dims) <= set(widest) for operand in self.operands), "one operand with every dimension")
+        self.need(self.body.free <= set(self.arguments), "a body that reads only its operands")
+        self.need(self.element != "order" and (self.element != "index" or not self.body.dtype.floating), "a float result")
+        return Type(widest, self.element)
+
+    @property
+    def arguments(self) -> list[Var]:
+        return [argument(n, operand) for n, operand in enumerate(self.operands)]
+
+
+def argument(position: int, operand: Op) -> Var:
+    return Var(f"a{position}", I32 if operand.type.element == "index" else F32)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Op):
+    """The sum or the maximum over the last dimension, which is short: slots, or a router's outputs."""
+
+    kind: str
+
+    def infer(self) -> Type:
+        self.expect("float")
+        dims = self.operands[0].dims
+        self.need(self.kind in ("sum", "max"), 'the kind "sum" or "max"')
+        self.need(len(dims) == 2 and dims[0] == TOKEN, "[token, a]")
+        self.need((dims[1].size or 0) <= MAX_CHOICES, f"at most {MAX_CHOICES} elements a token")
+        return Type(dims[:-1], Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class TopK(Op):
+    """keys [token, choice] -> ids [token, slot], best first. Ties go to the lowest id, and NaN beats any number.
+
+    With `groups` (count, kept, best), only the kept groups take part; a group ranks by the sum of its best keys.
+    """
+
+    k: int
+    groups: tuple[int, int, int] | None = None
+
+    def infer(self) -> Type:
+        self.expect("float")
+        dims = self.operands[0].dims
+        self.need(len(dims) == 2 and dims[0] == TOKEN, "[token, choice]")
+        choices = dims[1].size or 0
+        count, kept, best = self.groups or (1, 1, 1)
+        self.need(choices <= MAX_CHOICES and 1 <= self.k <= MAX_TOP_K, f"k <= {MAX_TOP_K} of at most {MAX_CHOICES}")
+        self.need(1 <= kept <= count and choices % count == 0, "groups that divide the choices")
+        self.need(1 <= best <= choices // count and self.k <= kept * choices // count, "groups that hold enough choices")
+        return Type((TOKEN, Dim("slot", self.k)), Element.index)
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Op):
+    """(values, ids) -> values, with the dimension `dim` read at `ids`. Out of range gives 0, or -1 for an index."""
+
+    dim: str
+
+    def infer(self) -> Type:
+        self.expect("any", "index")
+        values, ids = self.operands
+        names = [dim.name for dim in values.dims]
+        self.need(self.dim in names and self.dim not in ("token", "row"), f"values with a fixed dimension `{self.dim}`")
+        self.need(ids.dims[0] == TOKEN and ROW not in values.dims, "ids for each token")
+        rest = tuple(dim for dim in values.dims if dim.name != self.dim and dim not in ids.dims)
+        return Type(ids.dims + rest, Element.index if values.type.element == "index" else Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(Op):
+    """ids [token, slot] -> one row for each slot, grouped by expert. An id outside [0, experts) gets no row."""
+
+    experts: int
+
+    def infer(self) -> Type:
+        self.expect("index")
+        dims = self.operands[0].dims
+        self.need(len(dims) == 2 and dims[0] == TOKEN and (dims[1].size or 0) <= MAX_TOP_K, "[token, slot]")
+        self.need(1 <= self.experts <= MAX_CHOICES, f"1 to {MAX_CHOICES} experts")
+        return Type((ROW,), Element.order)
+
+
+@dataclass(frozen=True, eq=False)
+class Permute(Op):
+    """(values [token, ...] or [token, slot], order) -> [row, ...]: what each row's token, or slot, holds."""
+
+    def infer(self) -> Type:
+        self.expect("float", "order")
+        values, order = self.operands
+        self.need(values.dims[0] == TOKEN and len(values.dims) <= 2, "[token], [token, a] or [token, slot]")
+        return Type((ROW, *(dim for dim in values.dims if dim not in order.operands[0].dims)), values.type.element)
+
+
+@dataclass(frozen=True, eq=False)
+class Spread(Op):
+    """(values [expert, a], order) -> [row, a]: what each row's expert holds."""
+
+    def infer(self) -> Type:
+        self.expect("float", "order")
+        values, order = self.operands
+        assert isinstance(order, Sort)
+        self.need(len(values.dims) == 2 and values.dims[0].size == order.experts, f"[expert:{order.experts}, a]")
+        return Type((ROW, values.dims[1]), values.type.element)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedGemm(Op):
+    """(rows [row, a], weight [expert, b, a], order) -> [row, b], by each row's expert."""
+
+    def infer(self) -> Type:
+        self.expect("float", "float", "order")
+        rows, weight, order = self.operands
+        assert isinstance(order, Sort)
+        self.need(len(weight.dims) == 3 and rows.dims == (ROW, weight.dims[2]), "[row, a] and [expert, b, a]")
+        self.need(weight.dims[0].size == order.experts, f"weights for {order.experts} experts")
+        return Type((ROW, weight.dims[1]), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Combine(Op):
+    """(rows [row, a], order, gates [token, slot] if any) -> [token, a]: the weighted sum of each token's rows."""
+
+    def infer(self) -> Type:
+        self.expect("float", "order", "float?")
+        rows, order, *gates = self.operands
+        self.need(len(rows.dims) == 2 and rows.dims[0] == ROW, "[row, a]")
+        self.need(all(value.dims == order.operands[0].dims for value in gates), "one gate for each slot")
+        return Type((TOKEN, rows.dims[1]), Element.f32)
+
+
+OPS = (Linear, Router, Map, Reduce, TopK, Take, Sort, Permute, Spread, GroupedGemm, Combine)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function from the inputs that its results depend on to those named results."""
+
+    results: Mapping[str, Op]
+
+    @cached_property
+    def ops(self) -> tuple[Op, ...]:
+        """Every live op, operands first."""
+        done: dict[Op, None] = {}
+        stack: list[tuple[Op, Iterator[Op]]] = [(op, iter(op.operands)) for op in reversed(list(self.results.values()))]
+        while stack:
+            op, pending = stack[-1]
+            operand = next((candidate for candidate in pending if candidate not in done), None)
+            if operand is None:
+                done[stack.pop()[0]] = None
+            else:
+                stack.append((operand, iter(operand.operands)))
+        return tuple(done)
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        return {op.name: op for op in self.ops if isinstance(op, Input)}
+
+    @cached_property
+    def names(self) -> dict[Op, str]:
+        """A distinct name for each op."""
+        names: dict[Op, str] = {op: name for name, op in self.inputs.items()}
+        for name, op in self.results.items():
+            names.setdefault(op, name)
+        for op in self.ops:
+            if op not in names:
+                names[op] = unique(op.name or mnemonic(type(op)), {*names.values(), *self.results})
+        return names
+
+
+def unique(name: str, taken: set[str]) -> str:
+    return next(candidate for n in range(1, 2**31) if (candidate := f"{name}{n}" if n > 1 else name) not in taken)
+
+
+def tensor(name: str, *dims: Dim, element: Element = Element.model) -> Input:
+    """Declare an input."""
+    return Input((), Type(dims, element), name=name)
+
+
+def elementwise(function: Callable[..., Operand], *operands: Op, element: Element = Element.f32, name: str = "") -> Map:
+    """A `map` whose body is `function` applied to one expression for each operand."""
+    body = const(function(*(argument(n, operand) for n, operand in enumerate(operands))))
+    return Map(operands, body, element, name=name)

@@ -1,0 +1,41 @@
+"""Turn each index into one offset, as wide as its buffer needs, with the loop-invariant part summed first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from moec.ir.dtype import I32, I64
+from moec.ir.expr import ZERO, Expr, cast, const, is_call, rewrite, terms, walk
+from moec.ir.kernel import Load, Program
+from moec.ir.tile import Flat, Fold, TileKernel, exprs, lanes, map_exprs
+
+
+def address(program: Program[TileKernel]) -> Program[TileKernel]:
+    return replace(program, kernels=tuple(_address(kernel, program.max_tokens) for kernel in program.kernels))
+
+
+def _address(kernel: TileKernel, max_tokens: int) -> TileKernel:
+    steps = {node.var for node in walk(*exprs(kernel.body)) if isinstance(node, Fold)}
+
+    def rule(node: Expr) -> Expr | None:
+        if not isinstance(node, Load):
+            return None
+        width = I64 if node.buffer.extent(max_tokens) >= 2**31 else I32
+        parts: list[Expr] = []
+        for index, stride in _merged(list(zip(node.index, node.buffer.strides, strict=True))):
+            moving = [term for term in terms(index) if term.free & steps]
+            fixed = sum((term for term in terms(index) if not term.free & steps), ZERO) if moving else index
+            parts += [cast(part, width) * stride for part in (fixed, *moving)]
+        parts.sort(key=lambda part: (bool(part.free & steps), len(lanes(part))))
+        return Flat(node.buffer, (node.guard, sum(parts, ZERO)))
+
+    return replace(kernel, body=map_exprs(kernel.body, lambda expr: rewrite(expr, rule)))
+
+
+def _merged(dims: list[tuple[Expr, int]]) -> list[tuple[Expr, int]]:
+    """Undo a split of one position into quotient and remainder, where the strides put it together again."""
+    if len(dims) == 2 and is_call(dims[0][0], "floordiv") and is_call(dims[1][0], "mod"):
+        (quotient, outer), (remainder, inner) = dims
+        if quotient.args == remainder.args and const(outer) is quotient.args[1] * inner:
+            return [(quotient.args[0], inner)]
+    return dims

@@ -1,0 +1,127 @@
+"""A `LayerSpec` as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from moec.ir import graph as g
+from moec.ir.expr import Expr, call, maximum, where
+from moec.ir.graph import TOKEN, Dim, Element, Graph, Op, elementwise, tensor
+
+if TYPE_CHECKING:
+    from moec.spec import LayerSpec
+
+ENTRIES = ("forward", "route", "route_with_logits", "experts")
+
+
+def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) -> Graph:
+    """The graph of one of `ENTRIES`. `given` holds the optional inputs that the caller passes: `ids`, `residual`."""
+    layer = _Layer(spec)
+    if entry == "experts":
+        ids = tensor("ids", TOKEN, layer.slot, element=Element.index)
+        parts = layer.routed(ids, tensor("gates", TOKEN, layer.slot, element=Element.f32))
+    else:
+        logits, ids, gates = layer.route("ids" in given)
+        if entry != "forward":
+            ids = elementwise(lambda e: e, ids, element=Element.index) if isinstance(ids, g.Input) else ids
+            return Graph({"chosen": ids, "gates": gates} | ({"logits": logits} if entry != "route" else {}))
+        parts = layer.routed(ids, gates) + layer.shared()
+    if "residual" in given:
+        parts.append(tensor("residual", TOKEN, layer.hidden, element=Element.f32))
+    return Graph({"y": elementwise(lambda first, *rest: sum(rest, first), *parts, element=Element.model)})
+
+
+class _Layer:
+    def __init__(self, spec: LayerSpec) -> None:
+        self.spec = spec
+        self.hidden, self.slot = Dim("hidden", spec.hidden), Dim("slot", spec.top_k)
+        self.x = tensor("x", TOKEN, self.hidden)
+
+    def route(self, replayed: bool) -> tuple[Op, Op, Op]:
+        spec = self.spec
+        choice = Dim("choice", spec.choices)
+        x = tensor("router_input", TOKEN, self.hidden) if spec.router_input else self.x
+        logits: Op = g.Router((x, tensor("router", choice, self.hidden, element=Element.f32)), name="product")
+        if spec.router_bias:
+            logits = elementwise(Expr.__add__, logits, tensor("router_bias", choice, element=Element.f32), name="biased")
+        scores = self.scores(logits)
+        ids: Op
+        if replayed:
+            ids = tensor("ids", TOKEN, self.slot, element=Element.index)
+        elif spec.select == "hash":
+            table = tensor("hash_table", Dim("vocabulary"), self.slot, element=Element.index)
+            ids = g.Take((table, tensor("token_ids", TOKEN, element=Element.index)), "vocabulary", name="chosen")
+        else:
+            # Softmax keeps the order of its logits, so a plain choice among its scores need not wait for them.
+            plain = spec.score == "softmax" and not spec.selection_bias and (spec.group_rule or (1,))[-1] == 1
+            keys = logits if spec.select == "logits" or plain else scores
+            if spec.selection_bias:
+                keys = elementwise(Expr.__add__, keys, tensor("selection_bias", choice, element=Element.f32), name="keys")
+            ids = g.TopK((keys,), spec.top_k, spec.group_rule, name="chosen")
+        gates: Op = g.Take((scores, ids), "choice", name="raw")
+        if spec.normalize:
+            guard = maximum if spec.epsilon_mode == "floor" else Expr.__add__
+            total = g.Reduce((gates,), "sum", name="total")
+            gates = elementwise(lambda gate, total: gate / guard(total, spec.epsilon), gates, total, name="share")
+        if spec.expert_scale:
+            factors = g.Take((tensor("expert_scale", choice, element=Element.f32), ids), "choice", name="factors")
+            gates = elementwise(Expr.__mul__, gates, factors, name="scaled")
+        return logits, ids, elementwise(lambda gate: gate * spec.scale, gates, name="gates")
+
+    def scores(self, logits: Op) -> Op:
+        if self.spec.score != "softmax":
+            return elementwise(self.spec.score_expr, logits, name="scores")  # type: ignore[arg-type]
+        peak = g.Reduce((logits,), "max", name="peak")
+        powers = elementwise(lambda logit, peak: call("exp", logit - peak), logits, peak, name="powers")
+        return elementwise(Expr.__truediv__, powers, g.Reduce((powers,), "sum", name="mass"), name="scores")
+
+    def routed(self, ids: Op, gates: Op) -> list[Op]:
+        spec, hidden = self.spec, self.hidden
+        expert, inner = Dim("expert", spec.experts), Dim("inner", spec.intermediate)
+        order = g.Sort((ids,), spec.experts, name="order")
+        on_input = spec.weight_on == "input"
+
+        def project(rows: Op, name: str, out: Dim, scale: Op | None = None) -> Op:
+            value: Op = g.GroupedGemm((rows, tensor(name, expert, out, rows.dims[1]), order), name=f"{name}_out")
+            if scale is not None:
+                # The product is linear in its rows, so a gate on the input is applied after it, in fp32.
+                value = elementwise(Expr.__mul__, value, scale, name=f"{name}_scaled")
+            if spec.expert_bias:
+                bias = g.Spread((tensor(f"{name}_bias", expert, out, element=Element.f32), order))
+                value = elementwise(Expr.__add__, value, bias, name=f"{name}_biased")
+            return value
+
+        rows = g.Permute((self.x, order), name="rows")
+        scale = g.Permute((gates, order), name="row_gates") if on_input else None
+        halves = [project(rows, name, inner, scale) for name in (["gate", "up"] if spec.gated else ["up"])]
+        out = _rounded(project(_activate(spec.activation_expr, halves, "act"), "down", hidden), "out")
+        parts: list[Op] = [g.Combine((out, order) if on_input else (out, order, gates), name="routed")]
+        if spec.identity_experts:
+            kept = elementwise(lambda gate, e: where((e >= spec.experts) & (e < spec.choices), gate, 0.0), gates, ids)
+            weight = g.Reduce((kept,), "sum", name="identity_weight")
+            parts.append(elementwise(Expr.__mul__, self.x, weight, name="identity"))
+        return parts
+
+    def shared(self) -> list[Op]:
+        spec, hidden = self.spec, self.hidden
+        if not spec.shared:
+            return []
+        inner = Dim("shared_inner", spec.shared)
+        names = ["shared_gate_proj", "shared_up"] if spec.shared_gated else ["shared_up"]
+        halves: list[Op] = [g.Linear((self.x, tensor(name, inner, hidden)), name=f"{name}_out") for name in names]
+        act = _activate(spec.shared_activation_expr, halves, "shared_act")
+        out = _rounded(g.Linear((act, tensor("shared_down", hidden, inner)), name="shared_down_out"), "shared_out")
+        if spec.shared_gate:
+            weight = tensor("shared_gate", Dim("one", 1), hidden, element=Element.f32)
+            logit = g.Reduce((g.Router((self.x, weight), name="shared_logit"),), "sum")
+            out = elementwise(lambda value, logit: value * call("sigmoid", logit), out, logit, name="shared_gated")
+        return [out]
+
+
+def _activate(activation: Callable[[Expr, Expr], Expr], halves: list[Op], name: str) -> Op:
+    return elementwise(lambda *z: activation(z[0], z[-1]), *halves, element=Element.model, name=name)
+
+
+def _rounded(value: Op, name: str) -> Op:
+    return elementwise(lambda z: z, value, element=Element.model, name=name)

@@ -1,0 +1,58 @@
+"""The passes, in order, with a verifier after each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from moec.ir.dtype import DType
+from moec.ir.graph import Graph
+from moec.ir.kernel import Program, View
+from moec.ir.schedule import Schedule
+from moec.ir.target import Target
+from moec.ir.tile import TileKernel
+from moec.ir.verify import verify
+from moec.passes import tma
+from moec.passes.address import address
+from moec.passes.epilogue import slice_epilogues
+from moec.passes.fuse import fuse
+from moec.passes.lower import lower
+from moec.passes.overlap import overlap_launches
+from moec.passes.sequence import sequence
+from moec.passes.simplify import simplify
+from moec.passes.tile import tile
+
+IR = TypeVar("IR", bound=Graph | Program[Any])
+Observer = Callable[[str, Graph | Program[Any]], None]
+
+# The passes that a target's file may list.
+TARGET_PASSES: dict[str, Callable[[Program[TileKernel]], Program[TileKernel]]] = {
+    function.__name__: function
+    for function in (tma.pair_dots, tma.box_loads, slice_epilogues, tma.box_stores, address, sequence, overlap_launches)
+}
+
+
+def run_passes(
+    graph: Graph,
+    inputs: Mapping[str, View],
+    dtype: DType,
+    max_tokens: int,
+    schedule: Schedule,
+    target: Target,
+    observe: Observer | None = None,
+) -> Program[TileKernel]:
+    """Lower a graph for inputs laid out as given, and token counts up to `max_tokens`."""
+
+    def checked(name: str, result: IR) -> IR:
+        verify(result, f"after {name}")
+        if observe:
+            observe(name, result)
+        return result
+
+    graph = checked("simplify", simplify(checked("build", graph)))
+    kernels = checked("lower", lower(graph, inputs, dtype, max_tokens, schedule))
+    kernels = checked("fuse", fuse(kernels, schedule))
+    program = checked("tile", tile(kernels, schedule, target))
+    for name in target.passes:
+        program = checked(name, TARGET_PASSES[name](program))
+    return program

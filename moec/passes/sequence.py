@@ -1,0 +1,140 @@
+"""Give values names and places: each is computed once, outside every loop that it does not depend on."""
+
+from __future__ import annotations
+
+import keyword
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from moec.ir.expr import Call, Expr, Var, is_call, walk
+from moec.ir.graph import unique
+from moec.ir.kernel import Access, Program, Store
+from moec.ir.tile import (
+    Accumulate,
+    Across,
+    Body,
+    Dot,
+    Fold,
+    For,
+    If,
+    InRange,
+    Lane,
+    Let,
+    Part,
+    Statement,
+    TileKernel,
+    exprs,
+    lanes,
+    operands,
+    statements,
+)
+
+_RESERVED = {*keyword.kwlist, "range", "float", "tl", "triton", "libdevice", "tokens", "block", "blocks"}
+
+
+def sequence(program: Program[TileKernel]) -> Program[TileKernel]:
+    kernels = tuple(replace(kernel, body=_Sequencer(kernel.body).run()) for kernel in program.kernels)
+    return replace(program, kernels=kernels)
+
+
+@dataclass
+class _Scope:
+    var: Var | None = None  # None for a branch, out of which nothing is hoisted
+    body: list[Statement] = field(default_factory=list)
+    named: set[Expr] = field(default_factory=set)
+
+
+class _Sequencer:
+    def __init__(self, body: Body) -> None:
+        self.source = body
+        roots = list(exprs(body))
+        nodes = list(walk(*roots))
+        self.uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
+        self.loop_vars = {item.var for item in [*nodes, *statements(body)] if isinstance(item, Fold | For)}
+        self.taken = _RESERVED | {var.name for var in self.loop_vars}
+        self.scopes = [_Scope()]
+        self.nearby: list[Fold] = []  # folds that may share a loop with the one being placed
+
+    def run(self) -> Body:
+        self.statements(self.source)
+        return tuple(self.scopes[0].body)
+
+    def statements(self, body: Body) -> None:
+        for position, item in enumerate(body):
+            stores = tuple(takewhile(lambda later: isinstance(later, Store), body[position:]))
+            self.nearby = [node for node in walk(*exprs(stores)) if isinstance(node, Fold)]
+            for expr in operands(item):
+                self.place(expr, len(self.scopes) - 1)
+            if isinstance(item, For | If):
+                self.scopes.append(_Scope(item.var if isinstance(item, For) else None))
+                self.statements(item.body)
+                item = replace(item, body=tuple(self.scopes.pop().body))
+            self.scopes[-1].body.append(item)
+
+    def depth(self, expr: Expr) -> int:
+        """The outermost open scope that may compute the value."""
+        return max(n for n, scope in enumerate(self.scopes) if scope.var is None or scope.var in expr.free)
+
+    def known(self, expr: Expr) -> bool:
+        # A name from outside a loop is stale inside it, if that loop binds one of the value's variables again.
+        rebound = max((n for n, scope in enumerate(self.scopes) if scope.var in expr.free), default=0)
+        return any(expr in scope.named for scope in self.scopes[rebound:])
+
+    def place(self, expr: Expr, user: int, inline: bool = False) -> None:
+        """Name what the expression needs, and itself if that saves work. `user` is the depth that reads it."""
+        if (not expr.args and not isinstance(expr, Lane)) or self.known(expr):
+            return
+        depth = self.depth(expr)
+        if isinstance(expr, Fold):
+            self.accumulate(expr, depth)
+            return
+        for arg in expr.args:
+            self.place(arg, depth)
+        if depth < user or not (inline or (isinstance(expr, Call | InRange) and self.uses[expr] == 1)):
+            self.scopes[depth].body.append(self.name(expr, depth))
+
+    def accumulate(self, fold: Fold, depth: int) -> None:
+        bound = {scope.var for scope in self.scopes}
+        folds = [fold]
+        for other in self.nearby:
+            alike = (other.var, other.step, other.args[1:]) == (fold.var, fold.step, fold.args[1:])
+            if alike and other.free & self.loop_vars <= bound and not self.known(other) and self.depth(other) == depth:
+                if not any(other in walk(member) or member in walk(other) for member in folds):
+                    folds.append(other)
+        inner, self.scopes = self.scopes[depth + 1 :], self.scopes[: depth + 1]
+        for limit in fold.args[1:]:
+            self.place(limit, depth)
+        self.scopes.append(_Scope(fold.var))
+        for member in folds:
+            self.place(member.args[0], depth + 1, inline=self.uses[member.args[0]] == 1)
+        body = tuple(self.scopes.pop().body)
+        self.scopes[depth].body.append(Accumulate(tuple(self.name(member, depth) for member in folds), body))
+        self.scopes += inner
+
+    def name(self, expr: Expr, depth: int) -> Let:
+        name = unique(_hint(expr), self.taken)
+        self.taken.add(name)
+        self.scopes[depth].named.add(expr)
+        return Let(name, expr)
+
+
+def _hint(expr: Expr) -> str:
+    """What to call a value. No hint ends in `_ptr` or `_map`, which emitters keep for parameters."""
+    shape = lanes(expr)
+    match expr:
+        case Lane():
+            return f"{expr.name}_lane"
+        case Access():
+            return f"{expr.buffer.name}_value"
+        case InRange():
+            return f"{shape[-1].name}_ok" if shape else "ok"
+        case Across():
+            return {"add": "total", "max": "largest", "min": "least"}[expr.op]
+        case Fold() | Dot():
+            return "acc"
+        case Part():
+            return "half"
+    if is_call(expr, "add") and isinstance(expr.args[1], Lane) and len(shape) == 1:
+        return f"{shape[0].name}_index"
+    return "value" if expr.dtype.floating else "holds" if expr.dtype.name == "bool" else "index"

@@ -1,0 +1,177 @@
+"""Running one call. Whatever depends only on shapes, strides and dtypes is worked out once and kept."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moec.errors import InputError
+from moec.ir.dtype import F32, DType
+from moec.ir.graph import Graph
+from moec.ir.target import Target
+from moec.passes.lower import storage_type
+from moec.runtime import layout
+from moec.runtime.definition import Plan, decode
+from moec.runtime.devices import resolve_target
+from moec.runtime.layout import STACKED, Layout
+from moec.scheduling.shape import MAX_TOKENS, bucket
+
+_CALLS_KEPT = 4096
+_POISON = 0xFF  # NaN in every floating-point type, and -1 in every integer one
+
+Call = Callable[[Sequence[Tensor]], list[Tensor]]
+_calls: dict[tuple[Any, ...], Call] = {}
+
+
+def run(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`signature` is the entry point and then each tensor's keyword, with spaces between."""
+    key = (
+        definition,
+        signature,
+        tensors[0].dtype is torch.float32 and _tf32(),
+        *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors],
+        *[tensors[b].data_ptr() - tensors[a].data_ptr() for a, b in _pairs(signature)],
+    )
+    call = _calls.get(key)
+    if call is None:
+        if len(_calls) >= _CALLS_KEPT:
+            _calls.clear()
+        call = _calls[key] = _prepare(definition, signature, tensors)
+    return call(tensors)
+
+
+def forget() -> None:
+    """Choose schedules afresh at the next call, as after tuning."""
+    _calls.clear()
+    cached_plan.cache_clear()
+
+
+def _tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@lru_cache(1024)
+def _pairs(signature: str) -> list[tuple[int, int]]:
+    """The positions of inputs that are passed apart, and may be views of one tensor."""
+    names = signature.split()[1:]
+    return [(names.index(a), names.index(b)) for a, b, _ in STACKED.values() if a in names and b in names]
+
+
+def output_types(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """Check the call, and give each result's shape and dtype. Sizes may be symbolic."""
+    entry, *names = signature.split()
+    graph = decode(definition).graph(entry, names)
+    layout.check_keywords(graph, names)
+    given = dict(zip(names, tensors, strict=True))
+    dtypes = {name: DType.from_torch(tensor.dtype) for name, tensor in given.items()}
+    model = layout.check_dtypes(graph, dtypes, {name: str(tensor.dtype) for name, tensor in given.items()})
+    leading = tuple(tensors[0].shape[:-1])
+    for name, tensor in given.items():
+        if tensor.device != tensors[0].device:
+            raise InputError(f"`{name}` is on {tensor.device}, but `{names[0]}` is on {tensors[0].device}")
+        _check_shape(graph, name, tuple(tensor.shape), leading)
+    return [
+        ((*leading, *(dim.size or 0 for dim in op.dims[1:])), storage_type(op.type.element, model, True).to_torch())
+        for op in graph.results.values()
+    ]
+
+
+def _check_shape(graph: Graph, name: str, shape: tuple[int, ...], leading: tuple[int, ...]) -> None:
+    first, *rest = layout.expected_shape(graph, name)
+    if layout.has_tokens(graph, name):
+        split = len(shape) - len(rest)
+        wanted = [*leading, *rest]
+        fits = split >= 0 and list(shape[split:]) == rest and math.prod(shape[:split]) == math.prod(leading)
+    elif first is None:
+        wanted, fits = ["rows", *rest], len(shape) > 0 and shape[0] > 0 and list(shape[1:]) == rest  # type: ignore[list-item]
+    else:
+        # Checkpoints differ on whether a vector is [n] or [1, n].
+        wanted = [first, *rest]
+        fits = [size for size in shape if size != 1] == [size for size in wanted if size != 1]
+    if not fits:
+        raise InputError(f"`{name}` has shape {list(shape)}, and this layer needs [{', '.join(map(str, wanted))}]")
+
+
+def _rows(graph: Graph, name: str, tensor: Tensor) -> Tensor:
+    """The tensor with the graph's own dimensions. This copies only where rows are not evenly spaced, or are columns."""
+    tensor = tensor.reshape([-1 if size is None else size for size in layout.expected_shape(graph, name)])
+    # Stored by column, its strides would put the token count into the kernels.
+    by_column = layout.has_tokens(graph, name) and tensor.dim() > 1 and 0 < tensor.stride(0) < tensor.stride(1)
+    return tensor.contiguous() if by_column else tensor
+
+
+def layouts_of(graph: Graph, given: dict[str, Tensor]) -> dict[str, Layout]:
+    """Of tensors that have the graph's own dimensions."""
+    layouts = {}
+    for name, tensor in given.items():
+        dtype = DType.from_torch(tensor.dtype)
+        assert dtype is not None
+        found = layout.normalized(Layout(dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % 16 == 0))
+        layouts[name] = replace(found, shape=(None, *found.shape[1:])) if layout.has_tokens(graph, name) else found
+    for first, second, _ in STACKED.values():
+        if first in given and second in given:
+            a, b = given[first], given[second]
+            shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+            if shared and (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype):
+                layouts[first] = replace(layouts[first], twin=max(0, b.storage_offset() - a.storage_offset()))
+    return dict(sorted(layouts.items()))
+
+
+@lru_cache(1024)
+def cached_plan(
+    definition: str, entry: str, layouts: tuple[tuple[str, Layout], ...], target: Target, max_tokens: int, tf32: bool
+) -> Plan:
+    return decode(definition).plan(entry, dict(layouts), target, max_tokens, tf32)
+
+
+def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call:
+    entry, *names = signature.split()
+    asked, device = decode(definition), tensors[0].device
+    results = output_types(definition, signature, tensors)
+    graph, target = asked.graph(entry, names), resolve_target(asked.target, device, asked.simulate)
+    tokens, empty = math.prod(tensors[0].shape[:-1]), torch.empty
+    if tokens == 0:
+        return lambda _: [empty(shape, dtype=dtype, device=device) for shape, dtype in results]
+    rows = {name: _rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)}
+    if tokens > MAX_TOKENS or any(rows[name].data_ptr() != t.data_ptr() for name, t in zip(names, tensors, strict=True)):
+        return lambda tensors: _in_slices(definition, signature, graph, tensors, results)
+
+    layouts = layouts_of(graph, rows)
+    tf32 = layouts[names[0]].dtype == F32 and _tf32()
+    plan = cached_plan(definition, entry, tuple(layouts.items()), target, bucket(tokens), tf32)
+    runner, scratch_bytes = plan.executable.runner(tokens, device, asked.simulate)
+    order, byte = [names.index(keyword) for keyword in plan.keywords], torch.uint8
+
+    def call(tensors: Sequence[Tensor]) -> list[Tensor]:
+        # Scratch belongs to the call: torch's allocator keeps it apart between streams, threads and captured graphs.
+        outputs = [empty(shape, dtype=dtype, device=device) for shape, dtype in results]
+        scratch = empty(scratch_bytes, dtype=byte, device=device)
+        if asked.simulate:
+            for tensor in (*outputs, scratch):
+                tensor.view(-1).view(byte).fill_(_POISON)
+        runner([*[tensors[position] for position in order], *outputs, scratch])
+        return outputs
+
+    return call
+
+
+def _in_slices(
+    definition: str, signature: str, graph: Graph, tensors: Sequence[Tensor], results: list[tuple[Any, torch.dtype]]
+) -> list[Tensor]:
+    names = signature.split()[1:]
+    rows = [_rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)]
+    if len(rows[0]) <= MAX_TOKENS:
+        return [out.view(shape) for out, (shape, _) in zip(run(definition, signature, rows), results, strict=True)]
+    outputs = [rows[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
+    for start in range(0, len(rows[0]), MAX_TOKENS):
+        piece = slice(start, start + MAX_TOKENS)
+        sliced = [row[piece] if layout.has_tokens(graph, name) else row for name, row in zip(names, rows, strict=True)]
+        for output, part in zip(outputs, run(definition, signature, sliced), strict=True):
+            output.view(-1, *part.shape[1:])[piece] = part
+    return outputs

@@ -1,0 +1,114 @@
+"""The numerical contract: random inputs, the float64 reference, and the distance between it and the kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moec.ir import graph as g
+from moec.ir.dtype import DType
+from moec.ir.interpret import interpret, top_k
+from moec.runtime import layout
+from moec.runtime.compiled import CompiledLayer
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+_KEY_ROUNDING = 2e-5  # what an fp32 sum over the hidden size may lose, relative to a row's largest key
+_TABLE_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float  # over the whole output
+    worst_token: float
+    misrouted: int  # tokens whose ids are no top-k of the float64 keys
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance and self.worst_token <= self.tolerance and not self.misrouted
+
+
+def random_inputs(
+    graph: g.Graph, tokens: int, dtype: torch.dtype, device: torch.device | str = "cpu", seed: int = 0
+) -> dict[str, Tensor]:
+    """A call's tensors, scaled so that logits and pre-activations are about 1."""
+    generator, model = torch.Generator(device).manual_seed(seed), DType.from_torch(dtype)
+    assert model is not None
+    experts = next((op.experts for op in graph.ops if isinstance(op, g.Sort)), 1)
+    tensors = {}
+    for keyword in layout.keywords(graph):
+        per_token = layout.has_tokens(graph, keyword)
+        shape = [size or (tokens if per_token else _TABLE_ROWS) for size in layout.expected_shape(graph, keyword)]
+        kind = layout.usual_dtype(graph, keyword, model).to_torch()
+        if kind.is_floating_point:
+            spread = 1.0 if per_token else 0.05 if keyword.endswith("bias") else shape[-1] ** -0.5
+            tensors[keyword] = torch.empty(shape, dtype=kind, device=device).normal_(0, spread, generator=generator)
+        elif len(shape) == 1:
+            tensors[keyword] = torch.randint(_TABLE_ROWS, shape, generator=generator, device=device)
+        else:
+            merit = torch.rand(shape[0], max(experts, shape[1]), generator=generator, device=device)
+            tensors[keyword] = merit.topk(shape[1]).indices
+    return tensors
+
+
+def graph_inputs(graph: g.Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A call's keywords as the graph's inputs."""
+    inputs = {}
+    for keyword, tensor in tensors.items():
+        ops = layout.supplied(graph, keyword)
+        tensor = tensor.detach().reshape([size or -1 for size in layout.expected_shape(graph, keyword)])
+        parts = tensor.chunk(2, layout.STACKED[keyword][2]) if len(ops) == 2 else (tensor,)
+        inputs |= {op.name: part for op, part in zip(ops, parts, strict=True)}
+    return inputs
+
+
+def distance(out: Tensor, reference: Tensor) -> tuple[float, float]:
+    """‖out − ref‖ / ‖ref‖ overall, and for the worst token. A NaN that the reference lacks counts as infinite."""
+    tiny = torch.finfo(out.dtype).smallest_normal
+    reference = reference.reshape(len(reference), -1)
+    gaps = (out.detach().reshape(reference.shape).to(reference) - reference).norm(dim=1).nan_to_num(math.inf, math.inf)
+    sizes = reference.norm(dim=1)
+    overall = gaps.norm() / sizes.norm().clamp(min=tiny * math.sqrt(reference.numel()))
+    return overall.item(), (gaps / sizes.clamp(min=tiny * math.sqrt(reference.shape[1]))).max().item()
+
+
+def misrouted(op: g.TopK, keys: Tensor, ids: Tensor) -> int:
+    """How many tokens' ids are no top-k of `keys`, even with each chosen key raised by fp32's rounding."""
+    slack = _KEY_ROUNDING * keys.abs().amax(-1, keepdim=True)
+    favoured = keys.scatter_add(1, ids.clamp(0, keys.shape[1] - 1), slack.expand(ids.shape))
+    agrees = (top_k(favoured, op.k, op.groups).sort().values == ids.sort().values).all(-1)
+    if op.groups:
+        # A kept group may hold none of the chosen ids, and still have won its place by rounding alone.
+        count, kept, best = op.groups
+        merit = keys.unflatten(-1, (count, -1)).topk(best).values.sum(-1).sort(descending=True).values
+        agrees |= kept < count and merit[:, kept - 1] - merit[:, min(kept, count - 1)] <= best * slack[:, 0]
+    return int((~agrees).sum())
+
+
+def compare(op: CompiledLayer, tensors: Mapping[str, Tensor], out: Tensor | None = None, entry: str = "forward") -> Comparison:
+    """Hold an entry point's first result, computed here unless given, against the reference on the op's own ids."""
+    graph = op.definition.graph(entry, tensors)
+    name, result = next(iter(graph.results.items()))
+    if out is None:
+        out = op._run(entry, {"x": tensors["x"], **tensors})[0]
+    choice = next((step for step in graph.ops if isinstance(step, g.TopK)), None)
+    ids, wanted = None, {name: result}
+    if choice is not None:
+        ids = _own_ids(op, graph, choice, tensors).reshape(-1, choice.k)
+        wanted["keys"] = choice.operands[0]
+    reference = interpret(g.Graph(wanted), graph_inputs(graph, tensors), ids=ids)
+    wrong = 0 if choice is None or ids is None else misrouted(choice, reference["keys"], ids)
+    return Comparison(*distance(out, reference[name]), wrong, TOLERANCE[tensors["x"].dtype])
+
+
+def _own_ids(op: CompiledLayer, graph: g.Graph, choice: g.TopK, tensors: Mapping[str, Tensor]) -> Tensor:
+    if isinstance(op.definition.layer, g.Graph):
+        results = graph.results if choice in graph.results.values() else {**graph.results, "own_ids": choice}
+        outputs = CompiledLayer(replace(op.definition, layer=g.Graph(results)))._run("forward", {"x": tensors["x"], **tensors})
+        return outputs[list(results.values()).index(choice)]
+    needed = op.definition.graph("route").inputs
+    return op._run("route", {name: tensors[name] for name in needed})[0]

@@ -1,0 +1,90 @@
+"""`moec.compile`, and the op that it gives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moec.backends.base import executable_type
+from moec.errors import InputError
+from moec.ir.graph import Graph
+from moec.ir.schedule import Schedule
+from moec.ir.target import load_target
+from moec.ir.verify import verify
+from moec.runtime import ops
+from moec.runtime.definition import Definition
+from moec.spec import LayerSpec
+
+# Autocast leaves these as they are: the kernels read them in fp32, and no matrix unit does.
+_NEVER_CAST = frozenset(("selection_bias", "router_bias", "expert_scale", "gates", "residual"))
+
+
+class CompiledLayer:
+    """One layer's kernels, for any token count, dtype and weight layout. It holds no weights."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._text = definition.encode()
+        self._own_router_input = isinstance(definition.layer, LayerSpec) and definition.layer.router_input
+
+    def __call__(self, x: Tensor, **tensors: Tensor | None) -> Any:
+        """The whole layer: [..., hidden] to [..., hidden]. A graph with several results gives a tuple."""
+        results = self._run("forward", {"x": x, **tensors})
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def route(self, x: Tensor, *, return_logits: bool = False, **tensors: Tensor | None) -> tuple[Tensor, ...]:
+        """Each token's expert ids (int64, best first) and gates (fp32), and with `return_logits` its logits."""
+        given = {"router_input" if self._own_router_input else "x": x, **tensors}
+        return tuple(self._run("route_with_logits" if return_logits else "route", given))
+
+    def experts(self, x: Tensor, ids: Tensor, gates: Tensor, **tensors: Tensor | None) -> Tensor:
+        """The routed experts alone, with the caller's routing. An id that names no expert adds nothing."""
+        return self._run("experts", {"x": x, "ids": ids, "gates": gates, **tensors})[0]
+
+    def _run(self, signature: str, given: dict[str, Any]) -> list[Tensor]:
+        tensors, tracked = [], False
+        autocast = torch._C._is_any_autocast_enabled()
+        for name, tensor in given.items():
+            if tensor is None:
+                continue
+            if not isinstance(tensor, Tensor):
+                raise InputError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
+            tensors.append(_autocast(tensor) if autocast and name not in _NEVER_CAST else tensor)
+            tracked = tracked or tensor.requires_grad
+            signature += " " + name
+        return (ops.forward if tracked and torch.is_grad_enabled() else ops.infer)(self._text, signature, tensors)
+
+    def __repr__(self) -> str:
+        return f"CompiledLayer({self._text})"
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return tensor.to(torch.get_autocast_dtype(kind)) if eligible else tensor
+
+
+def compile(
+    spec: LayerSpec | Graph,
+    target: str = "auto",
+    backend: str = "auto",
+    simulate: bool = False,
+    *,
+    schedule: Schedule | None = None,
+) -> CompiledLayer:
+    """A torch op for the layer. Kernels are built at the first call of each kind, or by `moec.warmup`.
+
+    `target="auto"` follows the tensors' device. `simulate=True` runs a GPU target's kernels on CPU tensors.
+    `schedule` replaces the stored or predicted one, for every token count.
+    """
+    if isinstance(spec, Graph):
+        verify(spec)
+    elif not isinstance(spec, LayerSpec):
+        raise InputError(f"compile takes a LayerSpec or a Graph, not {type(spec).__name__}; see LayerSpec.load")
+    if target != "auto":
+        executable_type(backend, load_target(target))
+    elif backend not in ("auto", "triton", "tvm"):
+        raise InputError(f"unknown back end {backend!r}; the back ends are triton and tvm")
+    return CompiledLayer(Definition(spec, target.lower(), backend, simulate, schedule))

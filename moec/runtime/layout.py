@@ -1,0 +1,141 @@
+"""How a call's tensors stand for a graph's inputs, and what is wrong when they do not."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from moec.errors import InputError
+from moec.ir.dtype import F32, I32, I64, DType
+from moec.ir.expr import Expr, const
+from moec.ir.graph import TOKEN, Graph, Input
+from moec.ir.kernel import Buffer, View, dense
+from moec.passes.lower import token_count
+
+# A keyword that supplies two inputs at once, the first one's rows first, and the dimension that they share.
+STACKED = {
+    "gate_up": ("gate", "up", 1),
+    "gate_up_bias": ("gate_bias", "up_bias", 1),
+    "shared_gate_up": ("shared_gate_proj", "shared_up", 0),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What kernels are specialised on. A tensor with a row for each token has None for its first size."""
+
+    dtype: DType
+    shape: tuple[int | None, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True
+    twin: int = 0  # if not 0, the other input of a `STACKED` pair lies this many elements on, in the same storage
+
+
+def supplied(graph: Graph, keyword: str) -> list[Input]:
+    """The inputs that a keyword supplies."""
+    names = [keyword] if keyword in graph.inputs else STACKED.get(keyword, ())[:2]
+    return [graph.inputs[name] for name in names if name in graph.inputs]
+
+
+def keywords(graph: Graph) -> list[str]:
+    """The usual keywords of a call."""
+    stacked = {name: key for key, (*pair, _) in STACKED.items() if set(pair) <= set(graph.inputs) for name in pair}
+    return list(dict.fromkeys(stacked.get(name, name) for name in graph.inputs))
+
+
+def check_keywords(graph: Graph, given: list[str]) -> None:
+    usual = keywords(graph)
+    sources: dict[str, str] = {}
+    for keyword in given:
+        if not supplied(graph, keyword):
+            close = difflib.get_close_matches(keyword, [name for name in usual if name not in given], 1)
+            hint = f"; did you mean `{close[0]}`?" if close else f"; it takes {', '.join(usual)}"
+            raise InputError(f"this layer has no use for `{keyword}`{hint}")
+        for op in supplied(graph, keyword):
+            if sources.setdefault(op.name, keyword) != keyword:
+                raise InputError(f"`{sources[op.name]}` and `{keyword}` both supply `{op.name}`; pass one of them")
+    missing = [op.name for op in graph.inputs.values() if op.name not in sources]
+    if missing:
+        whole = [key for key in usual if {op.name for op in supplied(graph, key)} <= set(missing)]
+        covered = {op.name for key in whole for op in supplied(graph, key)}
+        raise InputError(f"this layer also needs {', '.join(f'`{n}`' for n in whole + sorted(set(missing) - covered))}")
+
+
+def expected_shape(graph: Graph, keyword: str) -> tuple[int | None, ...]:
+    ops = supplied(graph, keyword)
+    at = STACKED[keyword][2] if len(ops) == 2 else -1
+    return tuple(dim.size and dim.size * (2 if position == at else 1) for position, dim in enumerate(ops[0].dims))
+
+
+def has_tokens(graph: Graph, keyword: str) -> bool:
+    return supplied(graph, keyword)[0].dims[0] == TOKEN
+
+
+def usual_dtype(graph: Graph, keyword: str, model: DType) -> DType:
+    if supplied(graph, keyword)[0].type.element == "index":
+        return I64
+    return F32 if keyword in ("selection_bias", "gates") else model
+
+
+def usual_layouts(graph: Graph, model: DType, table_rows: int = 2**17) -> dict[str, Layout]:
+    """Contiguous, aligned tensors, for building kernels before any call. A lookup table gets `table_rows` rows."""
+    layouts = {}
+    for keyword in keywords(graph):
+        first, *rest = expected_shape(graph, keyword)
+        strides = dense(keyword, model, 1, *(size or 1 for size in rest)).strides
+        shape = (None if has_tokens(graph, keyword) else first or table_rows, *rest)
+        layouts[keyword] = normalized(Layout(usual_dtype(graph, keyword, model), shape, strides))
+    return layouts
+
+
+def normalized(layout: Layout) -> Layout:
+    """A dimension of size 1 may have any stride. Give it the contiguous one, so that equal layouts share kernels."""
+    strides, dense_stride = [], 1
+    for size, stride in zip(reversed(layout.shape), reversed(layout.strides), strict=True):
+        strides.append(dense_stride if size == 1 else stride)
+        dense_stride *= size or 1
+    return replace(layout, strides=tuple(reversed(strides)))
+
+
+def check_dtypes(graph: Graph, dtypes: Mapping[str, DType | None], names: Mapping[str, str]) -> DType:
+    """The model's dtype. `names` spells each tensor's dtype as the caller knows it."""
+    lead = "x" if "x" in dtypes else "router_input"
+    model = dtypes[lead]
+    if model is None or not model.floating:
+        raise InputError(f"`{lead}` is {names[lead]}; moec computes in bfloat16, float16 or float32")
+    for keyword, dtype in dtypes.items():
+        element = supplied(graph, keyword)[0].type.element
+        if element == "model" and dtype != model:
+            raise InputError(f"`{keyword}` is {names[keyword]}, but `{lead}` is {names[lead]}; convert one, or use autocast")
+        if element == "index" and dtype not in (I32, I64):
+            raise InputError(f"`{keyword}` is {names[keyword]}, and must be int32 or int64")
+        if element == "f32" and not (dtype and dtype.floating):
+            raise InputError(f"`{keyword}` is {names[keyword]}, and must be bfloat16, float16 or float32")
+    return model
+
+
+def views(graph: Graph, layouts: Mapping[str, Layout], max_tokens: int) -> tuple[dict[str, View], list[str]]:
+    """Where each input lies, and the keyword whose tensor each distinct buffer starts in."""
+    found: dict[str, View] = {}
+    owners = []
+    twins = {first: (key, second, at) for key, (first, second, at) in STACKED.items()}
+    for keyword, layout in sorted(layouts.items(), key=lambda item: not item[1].twin):
+        ops = supplied(graph, keyword)
+        if ops[0].name in found:
+            continue
+        shape: list[Expr] = [token_count(max_tokens) if size is None else const(size) for size in layout.shape]
+        strides, name, pair, at = list(layout.strides), keyword, [op.name for op in ops], None
+        if len(ops) == 2:
+            at = STACKED[keyword][2]
+            shape[at : at + 1] = const(2), shape[at] // 2
+            strides.insert(at, strides[at] * (ops[0].dims[at].size or 1))
+        elif layout.twin:
+            name, second, at = twins[keyword]
+            pair.append(second)
+            shape.insert(at, const(2))
+            strides.insert(at, layout.twin)
+        buffer = Buffer(name, layout.dtype, tuple(shape), tuple(strides), "input", layout.aligned)
+        found |= {input_name: View(buffer, at, half) for half, input_name in enumerate(pair)}
+        owners.append(keyword)
+    return found, owners

@@ -1,0 +1,1 @@
+"""Choosing a schedule without running anything: stored records first, and the cost model otherwise."""

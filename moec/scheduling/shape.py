@@ -1,0 +1,45 @@
+"""The sizes of a layer that its best schedule depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from moec.ir import graph as g
+from moec.ir.dtype import DType
+from moec.ir.schedule import power_of_two
+
+MAX_TOKENS = 65536  # a longer call runs in slices, which bounds its scratch
+
+
+def bucket(tokens: int) -> int:
+    """Token counts share kernels up to the next power of two."""
+    return min(power_of_two(tokens), MAX_TOKENS)
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+    choices: int
+    halves: int  # first products of an expert: 2 if it is gated
+    shared: int
+    dtype: DType
+
+    def __str__(self) -> str:
+        sizes = f"h{self.hidden}-i{self.inner}x{self.halves}-e{self.experts}-k{self.top_k}"
+        return f"{sizes}-c{self.choices}-s{self.shared}-{self.dtype}"
+
+    @staticmethod
+    def of(graph: g.Graph, dtype: DType) -> Shape:
+        def widths(kind: type[g.Op]) -> list[int]:
+            return [op.dims[-1].size or 1 for op in graph.ops if type(op) is kind]
+
+        hidden = next(graph.inputs[name] for name in ("x", "router_input") if name in graph.inputs).dims[1].size or 1
+        sort = next((op for op in graph.ops if isinstance(op, g.Sort)), None)
+        experts, top_k = (sort.experts, sort.operands[0].dims[1].size or 1) if sort else (1, 1)
+        grouped, shared = widths(g.GroupedGemm), widths(g.Linear)
+        halves = 2 if len(grouped) > 2 else 1
+        choices = max(widths(g.Router), default=experts)
+        return Shape(hidden, (grouped or [hidden])[0], experts, top_k, choices, halves, (shared or [0])[0], dtype)
