@@ -288,7 +288,7 @@ def test_compiles_work_beside_and_after_simulations(tmp_path, monkeypatch):
     x, y = torch.zeros(16), torch.zeros(4)
     with ThreadPoolExecutor(1) as pool:
         builds = [pool.submit(build, source) for source in sources[:2]]
-        while not builds[-1].done():
+        for _ in range(50):
             simulate([Launch(sources[2], 1, (whole(0, x), whole(1, y), 5))], [x, y])
     with pytest.raises(SimulationError):
         run("tl.load(x - 1)", x=x)

@@ -98,7 +98,7 @@ def _encode(fields: dict[str, Any]) -> bytes:
 def _decode(entry: bytes) -> Binary:
     fields = json.loads(zlib.decompress(entry))
     fields["cubin"] = base64.b64decode(fields["cubin"])
-    fields["maps"] = tuple(MapFormat(*head, tuple(box)) for *head, box in fields["maps"])  # type: ignore
+    fields["maps"] = tuple(MapFormat(kind, size, swizzle, tuple(box)) for kind, size, swizzle, box in fields["maps"])
     fields["param_bytes"] = tuple(fields["param_bytes"])
     return Binary(**fields)
 

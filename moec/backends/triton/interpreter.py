@@ -35,6 +35,8 @@ from moec.ir.dtype import DType
 # Each buffer sits in the middle of a window of addresses of its own, so a stray pointer still tells whose it is.
 WINDOW_BITS = 48
 
+_REDUCTIONS: dict[str, Any] = {"_sum_combine": np.add, "_elementwise_max": np.fmax, "_elementwise_min": np.fmin}
+
 
 def _base(position: int) -> int:
     return (2 * position + 1) << (WINDOW_BITS - 1)
@@ -197,7 +199,7 @@ def _range(*bounds: Any, step: Any = None, **_: Any) -> Iterator[tl.tensor]:
 
 def _reduce(value: Any, axis: Any, combine_fn: JITFunction, keep_dims: bool = False, **_: Any) -> Any:
     """Sums, maxima and minima that know bf16, and skip NaN without a warning."""
-    op = {"_sum_combine": np.add, "_elementwise_max": np.fmax, "_elementwise_min": np.fmin}.get(combine_fn.__name__)
+    op = _REDUCTIONS.get(combine_fn.__name__)
     if op is None:
         return stock.ReduceOps(axis, combine_fn, keep_dims).apply(value)
     result = op.reduce(_widen(value.handle), axis=None if axis is None else int(axis), keepdims=bool(keep_dims))

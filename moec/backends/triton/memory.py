@@ -6,6 +6,7 @@ import ctypes
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,8 @@ class Buffer:
     def __init__(self, name: str, address: int, size: int, width: int) -> None:
         self.name, self.address, self.width = name, address, width
         self.extent = (address, address + size)
-        memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
-        self.bits = np.frombuffer(memory, f"u{width}", size // width)  # type: ignore[call-overload]
+        memory: Any = (ctypes.c_char * size).from_address(address) if size else bytearray()
+        self.bits = np.frombuffer(memory, f"u{width}", size // width)
 
 
 @dataclass

@@ -60,7 +60,7 @@ def _run(launch: Launch, tensors: Sequence[torch.Tensor], order: list[int], in_f
         cause = str(error) if isinstance(error, SimulationError) else repr(error)
         raise SimulationError(f"{place}: {cause}{_line(error, source.name)}") from error
     finally:
-        vars(builder).pop("memory", None)
+        builder.memory = Memory([], set(), False, [])  # lets go of the shadows
     if source.dependent and not memory.any_waited:
         raise SimulationError(f"{source.name}: no block calls gdc_wait, so later launches may overtake earlier ones")
     return memory.still_in_flight()
