@@ -154,9 +154,13 @@ class Map(Op):
     def infer(self) -> Type:
         self.expect(*["any"] * max(1, len(self.operands)))
         widest = max((operand.dims for operand in self.operands), key=len)
-        self.need(all(set(operand.dims) <= set(widest) for operand in self.operands), "one operand with every dimension")
+        self.need(
+            all(set(operand.dims) <= set(widest) for operand in self.operands), "one operand with every dimension"
+        )
         self.need(self.body.free <= set(self.arguments), "a body that reads only its operands")
-        self.need(self.element != "order" and (self.element != "index" or not self.body.dtype.floating), "a float result")
+        self.need(
+            self.element != "order" and (self.element != "index" or not self.body.dtype.floating), "a float result"
+        )
         return Type(widest, self.element)
 
     @property
@@ -201,7 +205,9 @@ class TopK(Op):
         count, kept, best = self.groups or (1, 1, 1)
         self.need(choices <= MAX_CHOICES and 1 <= self.k <= MAX_TOP_K, f"k <= {MAX_TOP_K} of at most {MAX_CHOICES}")
         self.need(1 <= kept <= count and choices % count == 0, "groups that divide the choices")
-        self.need(1 <= best <= choices // count and self.k <= kept * choices // count, "groups that hold enough choices")
+        self.need(
+            1 <= best <= choices // count and self.k <= kept * choices // count, "groups that hold enough choices"
+        )
         return Type((TOKEN, Dim("slot", self.k)), Element.index)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from moec.ir.dtype import BOOL, F32, I32, DType
+from moec.ir.dtype import BOOL, F32, I32, I64, DType
 from moec.ir.expr import Expr, Var, walk
 from moec.ir.kernel import Access, Buffer, Store
 from moec.ir.schedule import Tiling
@@ -102,8 +102,17 @@ class Part(_Binder):
 
 
 @dataclass(frozen=True, eq=False)
+class Pointer(Expr):
+    """The address `args[0]` elements into a buffer."""
+
+    buffer: Buffer
+    args: tuple[Expr, ...]
+    dtype = I64
+
+
+@dataclass(frozen=True, eq=False)
 class Flat(Access):
-    """A load whose `args` are its guard and one offset, in elements, of a type wide enough for the buffer."""
+    """A load whose `args` are its guard, a `Pointer`, and the elements that enclosing folds have stepped past it."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ def _graph(graph: g.Graph) -> None:
     declared = [op.name for op in graph.ops if isinstance(op, g.Input)]
     _check(len(set(declared)) == len(declared), "two inputs share a name")
     x = graph.inputs.get("x", graph.inputs.get("router_input"))
-    _check(x and x.type.element == "model" and x.dims[0] == g.TOKEN and len(x.dims) == 2, "a graph needs %x: [token, a]")
+    _check(
+        x and x.type.element == "model" and x.dims[0] == g.TOKEN and len(x.dims) == 2, "a graph needs %x: [token, a]"
+    )
     _check(sum(isinstance(op, g.Sort) for op in graph.ops) <= 1, "a graph sorts at most once")
     _check(len(set(graph.results.values())) == len(graph.results) > 0, "a graph needs results, each given once")
     sizes: dict[str, g.Dim] = {}

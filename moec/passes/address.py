@@ -1,4 +1,4 @@
-"""Turn each index into one offset, as wide as its buffer needs, with the loop-invariant part summed first."""
+"""Turn each index into a pointer that is fixed during a fold and an offset that is not, as wide as the buffer needs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from moec.ir.dtype import I32, I64
 from moec.ir.expr import ZERO, Expr, cast, const, is_call, rewrite, terms, walk
 from moec.ir.kernel import Load, Program
-from moec.ir.tile import Flat, Fold, TileKernel, exprs, lanes, map_exprs
+from moec.ir.tile import Flat, Fold, Pointer, TileKernel, exprs, lanes, map_exprs
 
 
 def address(program: Program[TileKernel]) -> Program[TileKernel]:
@@ -21,13 +21,15 @@ def _address(kernel: TileKernel, max_tokens: int) -> TileKernel:
         if not isinstance(node, Load):
             return None
         width = I64 if node.buffer.extent(max_tokens) >= 2**31 else I32
-        parts: list[Expr] = []
+        fixed: list[Expr] = []
+        moving: list[Expr] = []
         for index, stride in _merged(list(zip(node.index, node.buffer.strides, strict=True))):
-            moving = [term for term in terms(index) if term.free & steps]
-            fixed = sum((term for term in terms(index) if not term.free & steps), ZERO) if moving else index
-            parts += [cast(part, width) * stride for part in (fixed, *moving)]
-        parts.sort(key=lambda part: (bool(part.free & steps), len(lanes(part))))
-        return Flat(node.buffer, (node.guard, sum(parts, ZERO)))
+            steppers = [term for term in terms(index) if term.free & steps]
+            rest = sum((term for term in terms(index) if not term.free & steps), ZERO) if steppers else index
+            fixed.append(cast(rest, width) * stride)
+            moving += [cast(term, width) * stride for term in steppers]
+        start = Pointer(node.buffer, (sum(sorted(fixed, key=lambda part: len(lanes(part))), ZERO),))
+        return Flat(node.buffer, (node.guard, start, sum(moving, ZERO)))
 
     return replace(kernel, body=map_exprs(kernel.body, lambda expr: rewrite(expr, rule)))
 

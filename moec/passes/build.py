@@ -44,7 +44,9 @@ class _Layer:
         x = tensor("router_input", TOKEN, self.hidden) if spec.router_input else self.x
         logits: Op = g.Router((x, tensor("router", choice, self.hidden, element=Element.f32)), name="product")
         if spec.router_bias:
-            logits = elementwise(Expr.__add__, logits, tensor("router_bias", choice, element=Element.f32), name="biased")
+            logits = elementwise(
+                Expr.__add__, logits, tensor("router_bias", choice, element=Element.f32), name="biased"
+            )
         scores = self.scores(logits)
         ids: Op
         if replayed:
@@ -57,7 +59,9 @@ class _Layer:
             plain = spec.score == "softmax" and not spec.selection_bias and (spec.group_rule or (1,))[-1] == 1
             keys = logits if spec.select == "logits" or plain else scores
             if spec.selection_bias:
-                keys = elementwise(Expr.__add__, keys, tensor("selection_bias", choice, element=Element.f32), name="keys")
+                keys = elementwise(
+                    Expr.__add__, keys, tensor("selection_bias", choice, element=Element.f32), name="keys"
+                )
             ids = g.TopK((keys,), spec.top_k, spec.group_rule, name="chosen")
         gates: Op = g.Take((scores, ids), "choice", name="raw")
         if spec.normalize:

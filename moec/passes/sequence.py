@@ -22,6 +22,7 @@ from moec.ir.tile import (
     Lane,
     Let,
     Part,
+    Pointer,
     Statement,
     TileKernel,
     exprs,
@@ -91,7 +92,7 @@ class _Sequencer:
             return
         for arg in expr.args:
             self.place(arg, depth)
-        if depth < user or not (inline or (isinstance(expr, Call | InRange) and self.uses[expr] == 1)):
+        if depth < user or not (inline or (isinstance(expr, Call | InRange | Pointer) and self.uses[expr] == 1)):
             self.scopes[depth].body.append(self.name(expr, depth))
 
     def accumulate(self, fold: Fold, depth: int) -> None:
@@ -127,6 +128,8 @@ def _hint(expr: Expr) -> str:
             return f"{expr.name}_lane"
         case Access():
             return f"{expr.buffer.name}_value"
+        case Pointer():
+            return f"{expr.buffer.name}_at"
         case InRange():
             return f"{shape[-1].name}_ok" if shape else "ok"
         case Across():

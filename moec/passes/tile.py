@@ -26,7 +26,22 @@ from moec.ir.expr import (
 from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Range, Reduce, Role, Store, identity
 from moec.ir.schedule import Schedule, Tiling, power_of_two
 from moec.ir.target import Target
-from moec.ir.tile import BLOCK, BLOCKS, Across, Body, Dot, Fold, For, If, InRange, Lane, Statement, Sync, TileKernel, lanes
+from moec.ir.tile import (
+    BLOCK,
+    BLOCKS,
+    Across,
+    Body,
+    Dot,
+    Fold,
+    For,
+    If,
+    InRange,
+    Lane,
+    Statement,
+    Sync,
+    TileKernel,
+    lanes,
+)
 
 MATRIX_SIDE = 16  # the least that a matrix unit takes
 RANKS = {Role.rows: 0, Role.whole: 1, Role.cols: 3, Role.depth: 4}
@@ -187,7 +202,9 @@ class _Scope:
         body = self.with_cut(axis, cut).value(node.args[0])
 
         def loop(term: Expr) -> Expr:
-            return term if step is None else Fold(node.op, step, size, tiling.stages, tiling.unroll, (term, start, stop))
+            return (
+                term if step is None else Fold(node.op, step, size, tiling.stages, tiling.unroll, (term, start, stop))
+            )
 
         if size == 1:
             return loop(_masked(body, cut.mask, node.op))
@@ -226,5 +243,3 @@ def _masked(value: Expr, mask: Expr, op: str) -> Expr:
     if op == "add" and all(isinstance(load, Load) and mask in terms(load.guard, "and") for load in factors):
         return value
     return where(mask, value, identity(op, value.dtype))
-
-

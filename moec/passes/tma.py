@@ -53,7 +53,9 @@ def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
         for position, (index, size) in enumerate(zip(load.index, load.buffer.shape, strict=True), 1):
             if index is not ZERO or size is not const(2):
                 continue
-            second, both = (load.with_args((*load.args[:position], at, *load.args[position + 1 :])) for at in (ONE, _PAIR))
+            second, both = (
+                load.with_args((*load.args[:position], at, *load.args[position + 1 :])) for at in (ONE, _PAIR)
+            )
             twin, wide = (rewrite(fold, {load: operand}.get) for operand in (second, both))  # type: ignore[arg-type]
             box = _box(both, dot.var)
             # Triton only pipelines the wide operand if its two halves are not split by the depth's own dimension.

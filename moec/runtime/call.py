@@ -63,7 +63,9 @@ def _pairs(signature: str) -> list[tuple[int, int]]:
     return [(names.index(a), names.index(b)) for a, b, _ in STACKED.values() if a in names and b in names]
 
 
-def output_types(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+def output_types(
+    definition: str, signature: str, tensors: Sequence[Tensor]
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
     """Check the call, and give each result's shape and dtype. Sizes may be symbolic."""
     entry, *names = signature.split()
     graph = decode(definition).graph(entry, names)
@@ -139,7 +141,9 @@ def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call
     if tokens == 0:
         return lambda _: [empty(shape, dtype=dtype, device=device) for shape, dtype in results]
     rows = {name: _rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)}
-    if tokens > MAX_TOKENS or any(rows[name].data_ptr() != t.data_ptr() for name, t in zip(names, tensors, strict=True)):
+    if tokens > MAX_TOKENS or any(
+        rows[name].data_ptr() != t.data_ptr() for name, t in zip(names, tensors, strict=True)
+    ):
         return lambda tensors: _in_slices(definition, signature, graph, tensors, results)
 
     layouts = layouts_of(graph, rows)

@@ -89,7 +89,9 @@ def misrouted(op: g.TopK, keys: Tensor, ids: Tensor) -> int:
     return int((~agrees).sum())
 
 
-def compare(op: CompiledLayer, tensors: Mapping[str, Tensor], out: Tensor | None = None, entry: str = "forward") -> Comparison:
+def compare(
+    op: CompiledLayer, tensors: Mapping[str, Tensor], out: Tensor | None = None, entry: str = "forward"
+) -> Comparison:
     """Hold an entry point's first result, computed here unless given, against the reference on the op's own ids."""
     graph = op.definition.graph(entry, tensors)
     name, result = next(iter(graph.results.items()))
@@ -108,7 +110,9 @@ def compare(op: CompiledLayer, tensors: Mapping[str, Tensor], out: Tensor | None
 def _own_ids(op: CompiledLayer, graph: g.Graph, choice: g.TopK, tensors: Mapping[str, Tensor]) -> Tensor:
     if isinstance(op.definition.layer, g.Graph):
         results = graph.results if choice in graph.results.values() else {**graph.results, "own_ids": choice}
-        outputs = CompiledLayer(replace(op.definition, layer=g.Graph(results)))._run("forward", {"x": tensors["x"], **tensors})
+        outputs = CompiledLayer(replace(op.definition, layer=g.Graph(results)))._run(
+            "forward", {"x": tensors["x"], **tensors}
+        )
         return outputs[list(results.values()).index(choice)]
     needed = op.definition.graph("route").inputs
     return op._run("route", {name: tensors[name] for name in needed})[0]

@@ -28,6 +28,7 @@ class Plan:
     executable: Executable
     keywords: tuple[str, ...]  # whose tensors the program takes, in order
     schedule: Schedule
+    origin: str  # of the schedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +73,10 @@ class Definition:
     ) -> Plan:
         graph = self.graph(entry, layouts)
         dtype = layouts["x" if "x" in layouts else "router_input"].dtype
-        schedule = self.schedule or choose(self.shape(dtype), target, max_tokens)
+        schedule, origin = (self.schedule, "given") if self.schedule else choose(self.shape(dtype), target, max_tokens)
         inputs, keywords = views(graph, layouts, max_tokens)
         program = run_passes(graph, inputs, dtype, max_tokens, schedule, target, observe)
-        return Plan(executable_type(self.backend, target)(program, target, tf32), tuple(keywords), schedule)
+        return Plan(executable_type(self.backend, target)(program, target, tf32), tuple(keywords), schedule, origin)
 
 
 _built = lru_cache(256)(build)

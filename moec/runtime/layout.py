@@ -107,7 +107,9 @@ def check_dtypes(graph: Graph, dtypes: Mapping[str, DType | None], names: Mappin
     for keyword, dtype in dtypes.items():
         element = supplied(graph, keyword)[0].type.element
         if element == "model" and dtype != model:
-            raise InputError(f"`{keyword}` is {names[keyword]}, but `{lead}` is {names[lead]}; convert one, or use autocast")
+            raise InputError(
+                f"`{keyword}` is {names[keyword]}, but `{lead}` is {names[lead]}; convert one, or use autocast"
+            )
         if element == "index" and dtype not in (I32, I64):
             raise InputError(f"`{keyword}` is {names[keyword]}, and must be int32 or int64")
         if element == "f32" and not (dtype and dtype.floating):

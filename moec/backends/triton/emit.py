@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from moec.backends.launch import IntParam, Param, PointerParam, Source, TensorMapParam
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F32, DType
-from moec.ir.expr import TRUE, Call, Const, Expr, Var, is_call, walk
+from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, walk
 from moec.ir.graph import unique
 from moec.ir.kernel import TOKENS, Access, Buffer, Store, identity
 from moec.ir.tile import Lane, lanes
@@ -50,7 +50,9 @@ class _Tensor:
             return f"tl.reshape({self.text}, {_sizes(shape)})"
         order = tuple(self.lanes.index(lane) for lane in wanted)
         text = self.arranged(_apart(self.lanes))
-        return _Tensor(f"{text}.T" if order == (1, 0) else f"tl.permute({text}, {order})", _apart(wanted)).arranged(shape)
+        return _Tensor(f"{text}.T" if order == (1, 0) else f"tl.permute({text}, {order})", _apart(wanted)).arranged(
+            shape
+        )
 
 
 def _apart(order: Sequence[Lane]) -> Shape:
@@ -167,7 +169,7 @@ class _Emitter:
         else:
             self.line(f"tl.store({self.pointer(place, order)}, {value}{self.mask(place, order)})")
 
-    def param(self, access: Access) -> str:
+    def param(self, access: Access | t.Pointer) -> str:
         buffer = access.buffer
         key: Operand = (buffer, access.window) if isinstance(access, t.Box) else buffer
         if key not in self.params:
@@ -182,9 +184,9 @@ class _Emitter:
         return f"[{', '.join(self.text(arg, ()) for arg in box.args)}]"
 
     def pointer(self, access: Access, order: tuple[Lane, ...]) -> str:
-        offset = access.args[1]
-        text = f"{self.param(access)} + {self.operand(offset, order)}"
-        return self.filled(text, offset, order)
+        _, start, step = access.args
+        text = self.text(start, order) + ("" if step is ZERO else f" + {self.operand(step, order)}")
+        return self.filled(text, start + step, order)
 
     def filled(self, text: str, value: Expr, order: tuple[Lane, ...]) -> str:
         return text if lanes(value) == order else f"tl.broadcast_to({text}, {_sizes(_apart(order))})"
@@ -234,7 +236,10 @@ class _Emitter:
             source, pair = self.tensor(part.args[0]), part.var
             if part.into is not None:
                 pair = Lane("halves", pair.dtype, 2, -1)
-                shape = [[new for lane in side for new in ((pair, part.into) if lane is part.var else (lane,))] for side in source.shape]
+                shape = [
+                    [new for lane in side for new in ((pair, part.into) if lane is part.var else (lane,))]
+                    for side in source.shape
+                ]
                 source = _Tensor(source.text, tuple(map(tuple, shape)))
             rest = _apart([lane for lane in source.lanes if lane is not pair])
             self.line(f"{name}_split = tl.split({source.arranged((*rest, (pair,)))})")
@@ -247,7 +252,7 @@ class _Emitter:
             return _literal(value)
         if isinstance(value, Var) and not isinstance(value, Lane):
             return value.name
-        if value not in self.named and isinstance(value, Call | t.InRange):
+        if value not in self.named and isinstance(value, Call | t.InRange | t.Pointer):
             return self.compute(value, order)
         own = lanes(value)
         text = self.tensor(value).arranged(_apart(own))
@@ -259,6 +264,8 @@ class _Emitter:
         return f"({text})" if compound and value not in self.named else text
 
     def compute(self, value: Expr, order: tuple[Lane, ...]) -> str:
+        if isinstance(value, t.Pointer):
+            return self.param(value) + ("" if value.args[0] is ZERO else f" + {self.operand(value.args[0], order)}")
         op = value.op if isinstance(value, Call) else "lt"
         spell = self.operand if op in (*_INFIX, "neg", "not") else self.text
         args = [spell(arg, order) for arg in value.args]

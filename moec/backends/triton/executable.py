@@ -68,7 +68,12 @@ class Executable:
         reports = []
         for launch, binary in zip(self.launches(tokens)[0], self.binaries(audit=True), strict=True):
             audit = binary.audit
-            facts = {"warps": launch.source.warps, **asdict(audit), "spills": audit.spills, "pipelined": audit.pipelined}
+            facts = {
+                "warps": launch.source.warps,
+                **asdict(audit),
+                "spills": audit.spills,
+                "pipelined": audit.pipelined,
+            }
             files = {".py": launch.source.text.encode(), ".cubin": binary.cubin}
             reports.append(KernelReport(binary.name, launch.blocks, facts, files))
         return reports
