@@ -114,13 +114,17 @@ def test_shortcuts_agree_with_tritons_own_rules(monkeypatch):
     pairs = [(a, c) for a in operands for c in operands if "(" in a + c]
     integers = [(a, c) for a, c in pairs if "0." not in a + c]
     cases = [f"{a} {op} ({c})" for op in ("+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=") for a, c in pairs]
-    cases += [f"({a}) {op} ({c})" for op in ("//", "%", "&", "|") for a, c in integers]
+    cases += [f"({a}) {op} ({c})" for op in ("//", "%", "&", "|", "^") for a, c in integers]
     cases += [f"tl.where(i < 8, {a}, {c})" for a, c in pairs]
+    casts = ("int32", "int64", "float16", "bfloat16")
+    cases += [f"tl.cast({a}, tl.{dtype})" for a in [*operands[:4], "i < 5"] for dtype in casts]
+    cases += [f"tl.load(x + i + 2, mask={mask}, other={other})" for mask in ("i < 5", "b > 0") for other in (0, 2.5)]
+    cases += ["tl.reshape(tl.permute(tl.broadcast_to(tl.reshape(i, (2, 8)), (2, 8)), (1, 0)), (16,))"]
     body = "\n".join(f"tl.store(y + {16 * n} + i, {case})" for n, case in enumerate(cases))
     fast, slow = torch.zeros(2, len(cases) * 16)
-    run(body, y=fast)
+    run(body, x=torch.arange(18.0), y=fast)
     monkeypatch.setattr(shortcuts, "patches", list)
-    run(body, y=slow)
+    run(body, x=torch.arange(18.0), y=slow)
     assert same(fast, slow) and fast.any()
 
 
@@ -245,6 +249,7 @@ def test_tensor_map_reads_zero_past_its_shape():
         ("pass", {"box": (3, 8)}, "powers of two"),
         ("m.load([0, 2])", {}, "aligned last coordinate"),
         ("m.store([-1, 0], tl.zeros((4, 8), tl.float32))", {}, "0 or more"),
+        ("m.store([0, 0], tl.zeros((4, 8), tl.float32))", {"shape": (6, 7)}, "to clip a store"),
         ("m.load([4, 0])", {"shape": (7, 8)}, r"reads m\[48\], outside"),
         ("m.load([0, 0])", {"start": -8}, r"reads m\[-8\], outside"),
         ("m.store([0, 0], tl.zeros((4, 8), tl.float32))\ntl.debug_barrier()\nm.load([0, 0])", {}, "does not order TMA"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import re
@@ -50,6 +51,7 @@ class Audit:
         return self.buffers >= PIPELINE_BUFFERS and not self.full_waits
 
 
+@functools.cache
 def audit_binary(binary: Binary) -> Audit:
     key = f"{hashlib.sha256(binary.cubin).hexdigest()}\n{binary.shared}\n{Path(__file__).read_text()}"
     fields = json.loads(cached("audit", key, lambda: json.dumps(_measure(binary)).encode()))

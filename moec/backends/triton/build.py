@@ -55,7 +55,7 @@ class Binary:
     param_bytes: tuple[int, ...]  # the size of each of the entry point's parameters
     ttgir: str = field(repr=False)
 
-    @functools.cached_property
+    @property
     def audit(self) -> Audit:
         """Made on first use: disassembly takes half as long as the build, and a launch needs none."""
         return audit_binary(self)

@@ -1,12 +1,13 @@
 """Fast paths for the commonest operations of a simulated kernel.
 
-Triton's type checks cost some twenty times as much as numpy's arithmetic on a small block. Where no promotion is
-needed, these go straight to numpy. Everything else goes to Triton. Importing this module imports Triton.
+Triton's type checks cost many times as much as numpy's arithmetic on a small block. Where no promotion is
+needed, these go straight to numpy. Each returns None to leave a case to Triton. Importing this module imports Triton.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ numpy_type = functools.cache(stock._get_np_dtype)
 _INTEGERS = {"int32", "int64"}
 _NUMBERS = {*_INTEGERS, "fp32"}
 _BITS = {*_INTEGERS, "int1"}
+_CASTS = {*_NUMBERS, "int1", "fp16", "bf16"}
 
 
 def _divide(left: Any, right: Any) -> Any:
@@ -35,6 +37,7 @@ _OPERATORS: dict[str, tuple[Callable, set[str]]] = {
     "mod": (np.fmod, _INTEGERS),
     "and": (np.bitwise_and, _BITS),
     "or": (np.bitwise_or, _BITS),
+    "xor": (np.bitwise_xor, _BITS),
     "lt": (np.less, _NUMBERS),
     "le": (np.less_equal, _NUMBERS),
     "gt": (np.greater, _NUMBERS),
@@ -62,6 +65,10 @@ def _is_block(value: Any) -> bool:
     return type(value) is tl.tensor and type(value.type) is tl.block_type
 
 
+def _has_type(value: Any, names: set[str]) -> bool:
+    return type(value) is tl.tensor and value.dtype.name in names
+
+
 def _operand(value: Any, name: str) -> Any:
     """`value` for numpy, if Triton would take it as it is beside a tensor of the type `name`; else None."""
     if type(value) is tl.tensor:
@@ -71,39 +78,87 @@ def _operand(value: Any, name: str) -> Any:
     return value if type(value) is float and name == "fp32" else None
 
 
-def _binary(slow: Callable, op: Callable, types: set[str], reflected: bool = False) -> Callable:
-    def method(self: tl.tensor, other: Any) -> tl.tensor:
-        dtype = self.dtype
-        if dtype.name in types and (operand := _operand(other, dtype.name)) is not None:
-            data = op(operand, self.handle.data) if reflected else op(self.handle.data, operand)
-            return wrap(data, tl.int1 if data.dtype == bool else dtype, _is_block(self) or _is_block(other))
-        if op is np.add and dtype.is_ptr() and type(other) is tl.tensor and other.dtype.name in _INTEGERS:
-            step = np.multiply(other.handle.data, max(1, dtype.element_ty.primitive_bitwidth // 8), dtype=np.int64)
-            return wrap(self.handle.data + step.view(np.uint64), dtype, _is_block(self) or _is_block(other))
-        return slow(self, other)
-
-    return method
+def _binary(op: Callable, types: set[str], reflected: bool, self: tl.tensor, other: Any) -> tl.tensor | None:
+    dtype = self.dtype
+    if dtype.name in types and (operand := _operand(other, dtype.name)) is not None:
+        data = op(operand, self.handle.data) if reflected else op(self.handle.data, operand)
+        return wrap(data, tl.int1 if data.dtype == bool else dtype, _is_block(self) or _is_block(other))
+    if op is np.add and dtype.is_ptr() and (type(other) is int or _has_type(other, _INTEGERS)):
+        count = other if type(other) is int else other.handle.data
+        step = np.multiply(count, max(1, dtype.element_ty.primitive_bitwidth // 8), dtype=np.int64)
+        return wrap(self.handle.data + step.view(np.uint64), dtype, _is_block(self) or _is_block(other))
+    return None
 
 
-def _subscript(slow: Callable) -> Callable:
-    def method(self: tl.tensor, axes: Any) -> tl.tensor:
-        if _is_block(self) and type(axes) is tuple and all(axis is None or axis == slice(None) for axis in axes):
-            return wrap(self.handle.data[axes], self.dtype, block=True)
-        return slow(self, axes)
+def _where(condition: Any, x: Any, y: Any) -> tl.tensor | None:
+    typed = x if type(x) is tl.tensor else y
+    if not _has_type(typed, _NUMBERS):
+        return None
+    test, yes, no = _operand(condition, "int1"), _operand(x, typed.dtype.name), _operand(y, typed.dtype.name)
+    if test is None or yes is None or no is None:
+        return None
+    return wrap(np.where(test, yes, no), typed.dtype, _is_block(condition) or _is_block(x) or _is_block(y))
 
-    return method
+
+def _subscript(value: tl.tensor, axes: Any) -> tl.tensor | None:
+    if _is_block(value) and type(axes) is tuple and all(axis is None or axis == slice(None) for axis in axes):
+        return wrap(value.handle.data[axes], value.dtype, block=True)
+    return None
 
 
-def _where(slow: Callable) -> Callable:
-    def where(condition: Any, x: Any, y: Any) -> tl.tensor:
-        typed = x if type(x) is tl.tensor else y
-        if type(typed) is tl.tensor and typed.dtype.name in _NUMBERS:
-            operands = [_operand(condition, "int1"), _operand(x, typed.dtype.name), _operand(y, typed.dtype.name)]
-            if all(operand is not None for operand in operands):
-                return wrap(np.where(*operands), typed.dtype, _is_block(condition) or _is_block(x) or _is_block(y))
-        return slow(condition, x, y)
+def _rearrange(op: Callable, value: Any, *numbers: Any) -> tl.tensor | None:
+    if _is_block(value) and len(numbers) == 1 and type(numbers[0]) is tuple and numbers[0]:
+        return wrap(op(value.handle.data, numbers[0]), value.dtype, block=True)
+    return None
 
-    return where
+
+def _cast(value: Any, dtype: Any, *options: Any) -> tl.tensor | None:
+    if options or not _has_type(value, _CASTS) or dtype.name not in _CASTS or dtype.is_bool():
+        return None
+    return wrap(stock.interpreter_builder.cast_impl(value.handle, dtype).data, dtype, _is_block(value))
+
+
+def _spread(value: Any, name: str, pointer: Any) -> stock.TensorHandle | None:
+    """A tensor of the type `name`, with one element for each pointer; None if it is anything else."""
+    if not _has_type(value, {name}) or (_is_block(value) and not _is_block(pointer)):
+        return None
+    data, shape = value.handle.data, pointer.handle.data.shape
+    if data.shape == shape:
+        return value.handle
+    fits = data.size == 1 or (data.ndim == len(shape) and all(map(operator.le, data.shape, shape)))
+    return stock.TensorHandle(np.broadcast_to(data, shape), value.dtype) if fits else None
+
+
+def _load(pointer: Any, mask: Any = None, other: Any = None) -> tl.tensor | None:
+    dtype = pointer.dtype.element_ty
+    lanes = None if mask is None else _spread(mask, "int1", pointer)
+    plain = other is None if mask is None else lanes is not None and type(other) in (int, float) and other == 0
+    if not plain or dtype.is_bool():
+        return None
+    zero = None if mask is None else stock.interpreter_builder.get_null_value(dtype)
+    loaded = stock.interpreter_builder.create_masked_load(pointer.handle, lanes, zero)
+    return wrap(loaded.data, dtype, _is_block(pointer))
+
+
+def _store(pointer: Any, value: Any, mask: Any = None) -> bool | None:
+    dtype = pointer.dtype.element_ty
+    values = _spread(value, dtype.name, pointer)
+    lanes = None if mask is None else _spread(mask, "int1", pointer)
+    if values is None or (lanes is None and mask is not None) or dtype.is_bool():
+        return None
+    stock.interpreter_builder.create_masked_store(pointer.handle, values, lanes)
+    return True
+
+
+def _patch(owner: Any, name: str, fast: Callable, *keywords: str) -> tuple[Any, str, Callable]:
+    """Triton's function runs where `fast` returns None, and for calls with other keywords than these."""
+    slow, known = getattr(owner, name), set(keywords)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        result = fast(*args, **kwargs) if not kwargs or known.issuperset(kwargs) else None
+        return slow(*args, **kwargs) if result is None else result
+
+    return owner, name, either
 
 
 def patches() -> Iterator[tuple[Any, str, Callable]]:
@@ -111,8 +166,15 @@ def patches() -> Iterator[tuple[Any, str, Callable]]:
     for name, (op, types) in _OPERATORS.items():
         for method, reflected in ((f"__{name}__", False), (f"__r{name}__", True)):
             if hasattr(tl.tensor, method):
-                yield tl.tensor, method, _binary(getattr(tl.tensor, method), op, types, reflected)
-    yield tl.tensor, "__getitem__", _subscript(tl.tensor.__getitem__)
-    yield tl, "where", _where(tl.where)
+                yield _patch(tl.tensor, method, functools.partial(_binary, op, types, reflected))
+    for name, op in (("reshape", np.reshape), ("permute", np.transpose), ("broadcast_to", np.broadcast_to)):
+        yield _patch(tl, name, functools.partial(_rearrange, op))
+    yield _patch(tl.tensor, "__getitem__", _subscript)
+    yield _patch(tl.tensor, "to", _cast)
+    yield _patch(tl, "cast", _cast)
+    yield _patch(tl, "where", _where)
+    yield _patch(tl, "load", _load, "mask", "other")
+    yield _patch(tl, "store", _store, "mask")
+    yield stock, "_get_np_dtype", numpy_type
     # Tensors are never changed in place, so one range can serve every caller.
     yield tl, "arange", functools.cache(tl.arange)

@@ -50,6 +50,10 @@ class Descriptor:
 
     def store(self, memory: Memory, corner: Sequence[int], tile: np.ndarray) -> None:
         self._require(min(corner) >= 0, "a store's coordinates to be 0 or more", corner)
+        # A store writes whole 16-byte chunks, even past the end of a row.
+        row = self.view.shape[-1]
+        whole = corner[-1] + self.box[-1] <= row or row * self.buffer.width % ALIGNMENT == 0
+        self._require(whole, "rows that are a multiple of 16 bytes long to clip a store", corner)
         inside, origin = self._clip(corner)
         if tile[inside].size:
             memory.store(self.buffer, self._offsets[inside] + origin, tile[inside], tma=True)
