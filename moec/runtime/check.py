@@ -33,14 +33,19 @@ class Comparison:
 
 
 def random_inputs(
-    graph: g.Graph, tokens: int, dtype: torch.dtype, device: torch.device | str = "cpu", seed: int = 0
+    graph: g.Graph,
+    tokens: int,
+    dtype: torch.dtype,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+    keywords: list[str] | None = None,
 ) -> dict[str, Tensor]:
-    """A call's tensors, scaled so that logits and pre-activations are about 1."""
+    """A call's tensors, or the named ones, scaled so that logits and pre-activations are about 1."""
     generator, model = torch.Generator(device).manual_seed(seed), DType.from_torch(dtype)
     assert model is not None
     experts = next((op.experts for op in graph.ops if isinstance(op, g.Sort)), 1)
     tensors = {}
-    for keyword in layout.keywords(graph):
+    for keyword in layout.keywords(graph) if keywords is None else keywords:
         per_token = layout.has_tokens(graph, keyword)
         shape = [size or (tokens if per_token else _TABLE_ROWS) for size in layout.expected_shape(graph, keyword)]
         kind = layout.usual_dtype(graph, keyword, model).to_torch()

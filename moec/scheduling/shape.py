@@ -31,6 +31,10 @@ class Shape:
         sizes = f"h{self.hidden}-i{self.inner}x{self.halves}-e{self.experts}-k{self.top_k}"
         return f"{sizes}-c{self.choices}-s{self.shared}-{self.dtype}"
 
+    def experts_hit(self, tokens: int) -> float:
+        """How many experts get a row, on average, under uniform routing."""
+        return self.experts * (1 - (1 - self.top_k / max(self.choices, self.top_k)) ** tokens)
+
     @staticmethod
     def of(graph: g.Graph, dtype: DType) -> Shape:
         def widths(kind: type[g.Op]) -> list[int]:
