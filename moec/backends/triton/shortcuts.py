@@ -175,6 +175,5 @@ def patches() -> Iterator[tuple[Any, str, Callable]]:
     yield _patch(tl, "where", _where)
     yield _patch(tl, "load", _load, "mask", "other")
     yield _patch(tl, "store", _store, "mask")
-    yield stock, "_get_np_dtype", numpy_type
     # Tensors are never changed in place, so one range can serve every caller.
     yield tl, "arange", functools.cache(tl.arange)
