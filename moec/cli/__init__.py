@@ -1,0 +1,45 @@
+"""The `moec` command. Commands import the compiler, and torch, only once they run."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from moec.cli.check import check
+from moec.cli.compile import compile
+from moec.errors import MoecError
+
+# typer gives this class no name of its own, and releases differ in where it lives.
+UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(compile)
+app.command()(check)
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context) -> None:
+    """Compile Mixture-of-Experts layers to tuned kernels."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and give its exit status: 1 if it fails, 2 if it is misspelt, and 130 if it is interrupted."""
+    try:
+        return typer.main.get_command(app).main(arguments, "moec", standalone_mode=False) or 0
+    except UsageError as error:
+        return _fail(error.format_message(), 2)
+    except (MoecError, OSError) as error:
+        return _fail(str(error), 1)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+
+
+def _fail(cause: str, status: int) -> int:
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(cause.split()))
+    print(f"moec: {line}", file=sys.stderr)
+    return status

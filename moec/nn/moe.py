@@ -1,0 +1,117 @@
+"""`moec.MoE`: a module that owns one layer's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from moec.errors import InputError
+from moec.ir.dtype import DType
+from moec.ir.graph import Graph
+from moec.runtime import layout
+from moec.runtime.compiled import compile
+from moec.spec import LayerSpec
+
+# These steer the choice of experts, so no gradient reaches them.
+_BUFFERS = ("selection_bias", "hash_table")
+
+
+class MoE(nn.Module):
+    """One MoE layer, with each weight under the op's keyword for it.
+
+    `selection_bias` (fp32) and `hash_table` (int64, with `vocabulary` rows) are buffers, and keep those dtypes
+    whatever the module is converted to.
+    """
+
+    def __init__(
+        self,
+        spec: LayerSpec,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        target: str = "auto",
+        backend: str = "auto",
+        simulate: bool = False,
+        *,
+        vocabulary: int = 2**17,
+    ) -> None:
+        super().__init__()
+        if not isinstance(spec, LayerSpec):
+            raise InputError(f"MoE takes a LayerSpec, not {type(spec).__name__}; see LayerSpec.load")
+        dtype = dtype or torch.get_default_dtype()
+        model = DType.from_torch(dtype)
+        if model is None or not model.floating:
+            raise InputError(f"dtype is {dtype}; moec computes in bfloat16, float16 or float32")
+        if not isinstance(vocabulary, int) or vocabulary < 1:
+            raise InputError(f"vocabulary must be a positive integer, not {vocabulary!r}")
+        self.spec = spec
+        self.op = compile(spec, target, backend, simulate)
+        # By entry point, and by whether the caller replays ids, which leaves the buffers unread.
+        self._needs = {
+            (entry, replayed): _weights(self.op.definition.graph(entry, ["ids"] * replayed))
+            for entry in ("forward", "route")
+            for replayed in (False, True)
+        }
+        graph = self.op.definition.graph()
+        for name in _weights(graph):
+            shape = [size or vocabulary for size in layout.expected_shape(graph, name)]
+            tensor = torch.empty(shape, device=device, dtype=layout.usual_dtype(graph, name, model).to_torch())
+            if name in _BUFFERS:
+                self.register_buffer(name, tensor)
+            else:
+                self.register_parameter(name, nn.Parameter(tensor))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Matrices start as those of `nn.Linear` do, biases at zero, and scales at one."""
+        for name in self._needs["forward", False]:
+            tensor = getattr(self, name)
+            if name == "hash_table":
+                # Each row is a run, from a random place, of one shuffled cycle through the experts.
+                choices, device = self.spec.choices, tensor.device
+                starts = torch.randint(choices, (len(tensor), 1), device=device)
+                places = (starts + torch.arange(self.spec.top_k, device=device)) % choices
+                tensor.copy_(torch.randperm(choices, device=device)[places])
+            elif name.endswith("bias"):
+                tensor.zero_()
+            elif name.endswith("scale"):
+                tensor.fill_(1)
+            else:
+                bound = tensor.shape[-1] ** -0.5
+                tensor.uniform_(-bound, bound)
+
+    def forward(self, x: Tensor, **extra: Tensor | None) -> Tensor:
+        """[..., hidden] to [..., hidden]. `extra` may hold `residual`, `ids`, `token_ids` and `router_input`."""
+        return self.op(x, **self._own("forward", extra), **extra)
+
+    def route(self, x: Tensor, *, return_logits: bool = False, **extra: Tensor | None) -> tuple[Tensor, ...]:
+        """Each token's expert ids and gates, and with `return_logits` its logits."""
+        return self.op.route(x, return_logits=return_logits, **self._own("route", extra), **extra)
+
+    def _own(self, entry: str, extra: dict[str, Tensor | None]) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._needs[entry, extra.get("ids") is not None]}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            new = getattr(self, name)
+            if name in _BUFFERS and new.dtype != old.dtype:
+                setattr(self, name, old.to(new.device))
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.spec.selection_bias:  # with assign=True, it has taken the checkpoint's dtype
+            self.selection_bias: Tensor = self.selection_bias.float()
+
+    def extra_repr(self) -> str:
+        defaults = LayerSpec.__dataclass_fields__
+        return ", ".join(f"{k}={v!r}" for k, v in self.spec.to_dict().items() if v != defaults[k].default)
+
+
+def _weights(graph: Graph) -> tuple[str, ...]:
+    return tuple(keyword for keyword in layout.keywords(graph) if not layout.has_tokens(graph, keyword))
