@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
+
+from moec.errors import IRError
 
 FAMILIES = ("decode", "stream", "tile")
 STAGES = ("logits", "select", "count", "scan", "scatter", "up", "down", "combine")
+ROUTING_STAGES = STAGES[:5]
+_POWERS_OF_TWO = ("rows", "cols", "depth", "warps", "slices")
+_MOST = {"warps": 32, "stages": 16, "unroll": 64, "split": 32, "resident": 32, "slices": 16}
+
+
+def _require(holds: bool, name: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise IRError(f"a schedule's `{name}` is {value!r:.60}, and must be {wanted}")
+
+
+def _check_count(name: str, value: int, default: int, most: int) -> None:
+    least = min(default, 1)
+    _require(type(value) is int and least <= value <= most, name, value, f"a whole number from {least} to {most}")
+    _require(name not in _POWERS_OF_TWO or value == power_of_two(value), name, value, "a power of two")
 
 
 @dataclass(frozen=True)
@@ -20,12 +36,25 @@ class Tiling:
     warps: int = 4
     stages: int = 1  # loads in flight along the depth loop
     unroll: int = 1  # depth steps in one trip of the loop
+    split: int = 1  # blocks that share the depth; whoever reads the result adds their parts
     swap: bool = False  # put the columns on the matrix unit's 64-row side
     resident: int = 0  # persistent blocks on each SM; 0 gives each tile its own block
     flatten: bool = False  # load a persistent block's next tile during this tile's epilogue
     group: int = 1  # row tiles that walk the columns together, to share them in L2
     slices: int = 1  # column slices that the epilogue runs in
     box_store: bool = False  # store through TMA
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(field.default, bool):
+                _require(isinstance(value, bool), field.name, value, "true or false")
+            else:
+                _check_count(field.name, value, field.default, _MOST.get(field.name, 2**14))  # type: ignore[arg-type]
+
+    def changed(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
 
 @dataclass(frozen=True)
@@ -37,6 +66,21 @@ class Schedule:
     chunk: int = 64  # tokens that the counting sort takes in one block
     fuse_logits: bool = False  # compute logits in the launch that selects from them
     dependent: bool = False  # let each launch start while the one before it drains
+
+    def __post_init__(self) -> None:
+        _require(self.family in FAMILIES, "family", self.family, " or ".join(FAMILIES))
+        _check_count("chunk", self.chunk, 1, 2**16)
+        for name in ("fuse_logits", "dependent"):
+            _require(isinstance(getattr(self, name), bool), name, getattr(self, name), "true or false")
+        _require(set(self.tilings) == set(STAGES), "tilings", sorted(self.tilings), f"one for each of {STAGES}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "tilings": {stage: self.tilings[stage].changed() for stage in STAGES}}
+
+    @staticmethod
+    def from_dict(values: Mapping[str, Any]) -> Schedule:
+        tilings = {stage: Tiling(**tiling) for stage, tiling in values["tilings"].items()}
+        return Schedule(**{**values, "tilings": tilings})
 
     def with_tiling(self, stage: str, **changes: Any) -> Schedule:
         return replace(self, tilings={**self.tilings, stage: replace(self.tilings[stage], **changes)})

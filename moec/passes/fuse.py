@@ -11,6 +11,7 @@ from moec.ir.kernel import Buffer, Kernel, Load, Nest, Program, Range, Store, ax
 from moec.ir.schedule import Schedule
 from moec.passes.lower import token_count
 from moec.passes.rows import chunk_range
+from moec.passes.split import split_depth
 
 
 def fuse(program: Program[Kernel], schedule: Schedule) -> Program[Kernel]:
@@ -20,6 +21,7 @@ def fuse(program: Program[Kernel], schedule: Schedule) -> Program[Kernel]:
     # Routing has three launches to spend. Where the logits take one, each block of the scatter scans for itself.
     scans = chunks.axis.limit > 1 and (schedule.fuse_logits or "logits" not in stages)
     nests = _inline_all(nests, {""} if scans else {"", "scan"})
+    nests = _inline_all([part for nest in nests for part in split_depth(nest, schedule)], {""})
     if schedule.family == "decode":
         nests, chained = _select_in_place(nests), set()
     else:

@@ -123,6 +123,10 @@ class _Scope:
         wanted = getattr(self.tiling, axis.role)
         return min(wanted, max(power_of_two(axis.limit), MATRIX_SIDE if wanted >= MATRIX_SIDE else 1))
 
+    def lane(self, axis: Axis, counted: bool) -> Lane:
+        # A count varies slowest, so that each thread keeps its own tally. Other sums follow their operands' rows.
+        return Lane(axis.name, I32, self.size(axis), -1 if counted else RANKS[axis.role])
+
     def blocks(self, item: Range) -> tuple[Expr, Expr]:
         """How many blocks a range has, and the host's bound on that."""
         size = self.size(item.axis)
@@ -134,10 +138,10 @@ class _Scope:
         cut = self.cut(item.axis, start + block * self.size(item.axis), start, stop, exact=not _dependent(item))
         return self.with_cut(item.axis, replace(cut, first=equal(block, 0), after=item.start.free | item.stop.free))
 
-    def cut(self, axis: Axis, corner: Expr, start: Expr, stop: Expr, exact: bool) -> _Cut:
+    def cut(self, axis: Axis, corner: Expr, start: Expr, stop: Expr, exact: bool, counted: bool = False) -> _Cut:
         """The block that begins at `corner`. With `exact`, it is known to begin before `stop`."""
         size = self.size(axis)
-        index = corner if size == 1 else corner + Lane(axis.name, I32, size, RANKS[axis.role])
+        index = corner if size == 1 else corner + self.lane(axis, counted)
         length = stop - start
         divides = isinstance(length, Const) and length.value % size == 0
         return _Cut(index, TRUE if exact and (size == 1 or divides) else InRange((index, stop)))
@@ -197,8 +201,9 @@ class _Scope:
         axis, size, tiling = node.var, self.size(node.var), self.tiling
         start, stop = self.value(node.args[1]), self.value(node.args[2])
         step = Var(f"{axis.name}_start", I32) if axis.limit > size else None
+        counted = not node.dtype.floating and axis.role != Role.whole
         exact = step is not None or not any(isinstance(var, Axis) for var in node.args[2].free)
-        cut = self.cut(axis, start if step is None else step, start, stop, exact)
+        cut = self.cut(axis, start if step is None else step, start, stop, exact, counted)
         body = self.with_cut(axis, cut).value(node.args[0])
 
         def loop(term: Expr) -> Expr:
@@ -208,7 +213,7 @@ class _Scope:
 
         if size == 1:
             return loop(_masked(body, cut.mask, node.op))
-        lane = Lane(axis.name, I32, size, RANKS[axis.role])
+        lane = self.lane(axis, counted)
         if node.op == "add" and (product := self.dot(body, lane, cut.mask)) is not None:
             return loop(product)
         mask = cut.mask if lane in body.free else InRange((cut.index, stop))

@@ -58,6 +58,8 @@ def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
             )
             twin, wide = (rewrite(fold, {load: operand}.get) for operand in (second, both))  # type: ignore[arg-type]
             box = _box(both, dot.var)
+            if load is dot.args[0] and min(lane.size for lane in lanes(load)) >= 64 and _box(load, dot.var) is not None:
+                return {}  # each half fills the 64-row side alone, and a wide operand there would pass through registers
             # Triton only pipelines the wide operand if its two halves are not split by the depth's own dimension.
             if twin in nodes and box is not None and (box.spans[-1] == (dot.var,) or len(box.spans[-1]) == 2):
                 return {fold: Part(_PAIR, 0, None, (wide,)), twin: Part(_PAIR, 1, None, (wide,))}

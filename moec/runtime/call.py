@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moec.backends.base import Executable
 from moec.errors import InputError
 from moec.ir.dtype import F32, DType
 from moec.ir.graph import Graph
@@ -25,6 +26,7 @@ from moec.scheduling.shape import MAX_TOKENS, bucket
 _CALLS_KEPT = 4096
 _POISON = 0xFF  # NaN in every floating-point type, and -1 in every integer one
 
+Results = list[tuple[tuple[int, ...], torch.dtype]]  # each one's shape and dtype
 Call = Callable[[Sequence[Tensor]], list[Tensor]]
 _calls: dict[tuple[Any, ...], Call] = {}
 
@@ -65,7 +67,7 @@ def _pairs(signature: str) -> list[tuple[int, int]]:
 
 def output_types(
     definition: str, signature: str, tensors: Sequence[Tensor]
-) -> list[tuple[tuple[int, ...], torch.dtype]]:
+) -> Results:
     """Check the call, and give each result's shape and dtype. Sizes may be symbolic."""
     entry, *names = signature.split()
     graph = decode(definition).graph(entry, names)
@@ -149,14 +151,22 @@ def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call
     layouts = layouts_of(graph, rows)
     tf32 = layouts[names[0]].dtype == F32 and _tf32()
     plan = cached_plan(definition, entry, tuple(layouts.items()), target, bucket(tokens), tf32)
-    runner, scratch_bytes = plan.executable.runner(tokens, device, asked.simulate)
-    order, byte = [names.index(keyword) for keyword in plan.keywords], torch.uint8
+    order = [names.index(keyword) for keyword in plan.keywords]
+    return bind(plan.executable, order, results, tokens, device, asked.simulate)
 
-    def call(tensors: Sequence[Tensor]) -> list[Tensor]:
+
+def bind(
+    executable: Executable, order: Sequence[Any], results: Results, tokens: int, device: torch.device, simulate: bool, poison: bool = False
+) -> Callable[[Any], list[Tensor]]:
+    """A function that allocates results and runs the kernels. `order` picks the program's inputs from its argument."""
+    runner, scratch_bytes = executable.runner(tokens, device, simulate)
+    empty, byte = torch.empty, torch.uint8
+
+    def call(tensors: Any) -> list[Tensor]:
         # Scratch belongs to the call: torch's allocator keeps it apart between streams, threads and captured graphs.
         outputs = [empty(shape, dtype=dtype, device=device) for shape, dtype in results]
         scratch = empty(scratch_bytes, dtype=byte, device=device)
-        if asked.simulate:
+        if simulate or poison:
             for tensor in (*outputs, scratch):
                 tensor.view(-1).view(byte).fill_(_POISON)
         runner([*[tensors[position] for position in order], *outputs, scratch])
@@ -166,7 +176,7 @@ def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call
 
 
 def _in_slices(
-    definition: str, signature: str, graph: Graph, tensors: Sequence[Tensor], results: list[tuple[Any, torch.dtype]]
+    definition: str, signature: str, graph: Graph, tensors: Sequence[Tensor], results: Results
 ) -> list[Tensor]:
     names = signature.split()[1:]
     rows = [_rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)]

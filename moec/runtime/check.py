@@ -18,6 +18,7 @@ from moec.runtime.compiled import CompiledLayer
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _KEY_ROUNDING = 2e-5  # what an fp32 sum over the hidden size may lose, relative to a row's largest key
 _TABLE_ROWS = 1000
+_TOKENS_AT_ONCE = 8192  # bounds the reference's memory
 
 
 @dataclass(frozen=True)
@@ -98,18 +99,27 @@ def compare(
     op: CompiledLayer, tensors: Mapping[str, Tensor], out: Tensor | None = None, entry: str = "forward"
 ) -> Comparison:
     """Hold an entry point's first result, computed here unless given, against the reference on the op's own ids."""
-    graph = op.definition.graph(entry, tensors)
-    name, result = next(iter(graph.results.items()))
     if out is None:
         out = op._run(entry, {"x": tensors["x"], **tensors})[0]
+    expected, wrong = reference(op, tensors, entry)
+    return Comparison(*distance(out, expected), wrong, TOLERANCE[tensors["x"].dtype])
+
+
+def reference(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: str = "forward") -> tuple[Tensor, int]:
+    """The first result in float64, on the op's own ids, and how many tokens those ids misroute."""
+    graph = op.definition.graph(entry, tensors)
+    inputs, result = graph_inputs(graph, tensors), next(iter(graph.results.values()))
     choice = next((step for step in graph.ops if isinstance(step, g.TopK)), None)
-    ids, wanted = None, {name: result}
-    if choice is not None:
-        ids = _own_ids(op, graph, choice, tensors).reshape(-1, choice.k)
-        wanted["keys"] = choice.operands[0]
-    reference = interpret(g.Graph(wanted), graph_inputs(graph, tensors), ids=ids)
-    wrong = 0 if choice is None or ids is None else misrouted(choice, reference["keys"], ids)
-    return Comparison(*distance(out, reference[name]), wrong, TOLERANCE[tensors["x"].dtype])
+    wanted = g.Graph({"result": result} | ({"keys": choice.operands[0]} if choice else {}))
+    ids = _own_ids(op, graph, choice, tensors).reshape(-1, choice.k) if choice else None
+    parts, wrong = [], 0
+    for start in range(0, len(inputs["x"]), _TOKENS_AT_ONCE):
+        piece = slice(start, start + _TOKENS_AT_ONCE)
+        some = {name: value[piece] if layout.has_tokens(graph, name) else value for name, value in inputs.items()}
+        values = interpret(wanted, some, ids=None if ids is None else ids[piece])
+        parts.append(values["result"])
+        wrong += misrouted(choice, values["keys"], ids[piece]) if choice and ids is not None else 0
+    return torch.cat(parts), wrong
 
 
 def _own_ids(op: CompiledLayer, graph: g.Graph, choice: g.TopK, tensors: Mapping[str, Tensor]) -> Tensor:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 
 from moec.backends.base import Executable, executable_type
 from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
-from moec.ir.schedule import Schedule, Tiling
+from moec.ir.kernel import Program
+from moec.ir.tile import TileKernel
+from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.passes.build import build
 from moec.passes.pipeline import Observer, run_passes
@@ -25,6 +27,7 @@ from moec.spec import LayerSpec
 class Plan:
     """The kernels for one entry point, set of layouts and bucket."""
 
+    program: Program[TileKernel]
     executable: Executable
     keywords: tuple[str, ...]  # whose tensors the program takes, in order
     schedule: Schedule
@@ -48,7 +51,7 @@ class Definition:
         else:
             defaults = LayerSpec.__dataclass_fields__
             layer = {key: value for key, value in self.layer.to_dict().items() if value != defaults[key].default}
-        schedule = self.schedule and asdict(self.schedule)
+        schedule = self.schedule and self.schedule.to_dict()
         return json.dumps([layer, self.target, self.backend, self.simulate, schedule], separators=(",", ":"))
 
     def graph(self, entry: str = "forward", given: Collection[str] = ()) -> Graph:
@@ -76,7 +79,7 @@ class Definition:
         schedule, origin = (self.schedule, "given") if self.schedule else choose(self.shape(dtype), target, max_tokens)
         inputs, keywords = views(graph, layouts, max_tokens)
         program = run_passes(graph, inputs, dtype, max_tokens, schedule, target, observe)
-        return Plan(executable_type(self.backend, target)(program, target, tf32), tuple(keywords), schedule, origin)
+        return Plan(program, executable_type(self.backend, target)(program, target, tf32), tuple(keywords), schedule, origin)
 
 
 _built = lru_cache(256)(build)
@@ -85,8 +88,7 @@ _built = lru_cache(256)(build)
 @lru_cache(1024)
 def decode(text: str) -> Definition:
     layer, target, backend, simulate, schedule = json.loads(text)
-    if schedule:
-        schedule = Schedule(**schedule | {"tilings": {key: Tiling(**it) for key, it in schedule["tilings"].items()}})
+    schedule = schedule and Schedule.from_dict(schedule)
     if isinstance(layer, str):
         from moec.ir.parse import parse_graph
 

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import warnings
+
+from moec.errors import InputError
 from moec.ir.schedule import Schedule
-from moec.ir.target import Target
+from moec.ir.target import Target, data_folder
+from moec.scheduling import store
 from moec.scheduling.model import model_of
 from moec.scheduling.shape import Shape
 
 
 def choose(shape: Shape, target: Target, tokens: int) -> tuple[Schedule, str]:
-    """The best known schedule for a bucket, and where it comes from."""
+    """The best known schedule for a bucket, and where it comes from. Nothing is ever timed here."""
+    key = store.Key.of(shape, target)
+    for origin, folder in (("your record", store.user_folder()), ("shipped record", data_folder("schedules"))):
+        try:
+            record = store.read(folder, key).get(tokens)
+        except InputError as error:
+            # A schedule only changes speed, so a damaged file is no reason to stop a model.
+            warnings.warn(str(error), stacklevel=1)
+            continue
+        if record:
+            return record.schedule, f"{origin}, measured on {key.device} with {key.toolchain} on {record.date}"
     return model_of(target).outlines(shape, target, tokens)[0], "cost model"

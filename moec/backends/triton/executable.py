@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from moec.backends.base import KernelReport, Runner
@@ -35,10 +35,15 @@ class Executable:
 
     def binaries(self, audit: bool = False) -> list[Binary]:
         binaries = build_all(self.sources, audit)
-        for binary in binaries:
+        for number, binary in enumerate(binaries):
             if binary.shared > self.target.shared_bytes:
-                has = f"{self.target.name} has {self.target.shared_bytes}"
-                raise TargetError(f"{binary.name} needs {binary.shared} bytes of shared memory, and {has}")
+                # What an epilogue needs beside the pipeline's buffers depends on layouts that a schedule never saw.
+                source = self.sources[number]
+                if source.stages == 1:
+                    has = f"{self.target.name} has {self.target.shared_bytes}"
+                    raise TargetError(f"{binary.name} needs {binary.shared} bytes of shared memory, and {has}")
+                self.sources[number] = replace(source, stages=source.stages - 1)
+                return self.binaries(audit)
         return binaries
 
     def launches(self, tokens: int) -> tuple[list[Launch], int]:

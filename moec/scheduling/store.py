@@ -1,0 +1,129 @@
+"""Measured schedules, as one JSON file for each device, toolchain and layer shape."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+import re
+import tempfile
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from moec.errors import InputError, IRError
+from moec.ir.schedule import STAGES, Schedule, Tiling
+from moec.ir.target import Target
+from moec.scheduling.shape import Shape
+
+FORMAT_VERSION = 1
+KERNEL_VERSION = 1  # raise this when a change to the passes makes old timings meaningless
+MAX_FILE_BYTES = 2**20
+_PACKAGES = {"triton": "triton", "tvm": "apache-tvm"}
+_LAYER_FIELDS = ("family", "chunk", "fuse_logits", "dependent")
+
+
+@dataclass(frozen=True)
+class Key:
+    """A record counts as measured only where all of these match."""
+
+    device: str
+    toolchain: str
+    layer: str
+    kernel_version: int = KERNEL_VERSION
+
+    @staticmethod
+    def of(shape: Shape, target: Target) -> Key:
+        return Key(target.model, _toolchain(target.backend), str(shape))
+
+    def file(self, folder: Path) -> Path:
+        parts = (self.device, self.toolchain, self.layer, f"v{self.kernel_version}")
+        return folder / ("_".join(re.sub(r"[^a-z0-9.]+", "-", part.lower()).strip("-") for part in parts) + ".json")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One bucket's result."""
+
+    schedule: Schedule
+    seconds: float  # of the whole layer
+    routing: str
+    date: str
+    torch: str
+    tried: dict[str, int] = field(default_factory=dict)  # how far down each stage's ranking the search has come
+    kernel_seconds: dict[str, float] = field(default_factory=dict)  # from the layer's start to the end of that stage
+
+
+@cache
+def _toolchain(backend: str) -> str:
+    release = importlib.metadata.version(_PACKAGES[backend]).split(".")[:2]
+    return f"{backend} {'.'.join(release)}"
+
+
+def user_folder() -> Path:
+    """`$MOEC_SCHEDULE_DIR`, else `$XDG_DATA_HOME/moec/schedules`. Not the cache: these take minutes to replace."""
+    data = Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"))
+    return Path(os.environ.get("MOEC_SCHEDULE_DIR") or data / "moec" / "schedules")
+
+
+def read(folder: Path, key: Key) -> dict[int, Record]:
+    """The records by bucket. Raises InputError for a file that is there but cannot be used."""
+    path = key.file(folder)
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"it is larger than {MAX_FILE_BYTES} bytes")
+        content = json.loads(path.read_bytes())
+        if content["version"] != FORMAT_VERSION:
+            raise InputError(f"its version is {content['version']!r}, and this moec reads version {FORMAT_VERSION}")
+        for name, value in vars(key).items():
+            if content[name] != value:
+                raise InputError(f"its {name} is {content[name]!r}, and this one is {value!r}")
+        return {int(tokens): _record(values) for tokens, values in content["buckets"].items()}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except KeyError as error:
+        raise InputError(f"cannot use the schedules in {path}: {error} is missing") from None
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError, IRError) as error:
+        raise InputError(f"cannot use the schedules in {path}: {error}") from None
+
+
+def _record(values: dict[str, Any]) -> Record:
+    kernels = {stage: dict(kernel) for stage, kernel in values["kernels"].items()}
+    tried = {stage: int(kernel.pop("tried")) for stage, kernel in kernels.items() if "tried" in kernel}
+    times = {stage: float(kernel.pop("done_by_us")) / 1e6 for stage, kernel in kernels.items() if "done_by_us" in kernel}
+    tilings = {stage: Tiling(**kernel) for stage, kernel in kernels.items()}
+    schedule = Schedule(tilings=tilings, **{name: values[name] for name in _LAYER_FIELDS})
+    return Record(schedule, float(values["us"]) / 1e6, values["routing"], values["date"], values["torch"], tried, times)
+
+
+def _values(record: Record) -> dict[str, Any]:
+    kernels = {stage: record.schedule.tilings[stage].changed() for stage in STAGES}
+    for stage, seconds in record.kernel_seconds.items():
+        kernels[stage]["done_by_us"] = round(seconds * 1e6, 2)
+    for stage, count in record.tried.items():
+        kernels[stage]["tried"] = count
+    facts = {"us": round(record.seconds * 1e6, 2), "routing": record.routing, "date": record.date, "torch": record.torch}
+    return {**facts, **{name: getattr(record.schedule, name) for name in _LAYER_FIELDS}, "kernels": kernels}
+
+
+def write(folder: Path, key: Key, tokens: int, record: Record) -> Path:
+    """Replace one bucket's record, and keep the others. A reader sees the old file or the new one."""
+    from filelock import FileLock
+
+    path = key.file(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            records = sorted((read(folder, key) | {tokens: record}).items())
+            content = {"version": FORMAT_VERSION, **vars(key), "buckets": {n: _values(one) for n, one in records}}
+            # One line for each kernel.
+            text = re.sub(r"\{[^{}]*\}", lambda match: " ".join(match[0].split()), json.dumps(content, indent=2))
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, open(Path(scratch, "new"), "w") as file:
+                file.write(text + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+                os.replace(file.name, path)
+    except OSError as error:
+        raise InputError(f"cannot store schedules in {folder}: {error.strerror}") from None
+    return path

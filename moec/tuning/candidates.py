@@ -1,0 +1,67 @@
+"""Building candidates, in parallel and without torch."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from moec.errors import TargetError
+from moec.ir.dtype import DType
+from moec.ir.schedule import Schedule
+from moec.ir.target import Target
+from moec.runtime.definition import decode
+from moec.runtime.layout import usual_layouts
+from moec.tuning.worker import Worker
+
+BUILD_TIMEOUT = 90.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A schedule whose kernels are in the disk cache."""
+
+    definition: str  # with the schedule in it
+    keywords: tuple[str, ...]
+    kernels: tuple[str, ...]
+    program: bytes = field(repr=False)  # pickled, so that the one process that times need not run the passes
+
+    @property
+    def schedule(self) -> Schedule:
+        schedule = decode(self.definition).schedule
+        assert schedule is not None
+        return schedule
+
+
+def build(definition: str, dtype: DType, target: Target, tokens: int) -> Candidate:
+    asked = decode(definition)
+    plan = asked.plan("forward", usual_layouts(asked.graph(), dtype), target, tokens)
+    spilling = [kernel.name for kernel in plan.executable.report(tokens) if kernel.facts.get("spills")]
+    if spilling:
+        raise TargetError(f"{spilling[0]} spills registers")
+    names = tuple(kernel.name for kernel in plan.program.kernels)
+    return Candidate(definition, plan.keywords, names, pickle.dumps(plan.program))
+
+
+class Builders:
+    """A worker for each processor."""
+
+    def __init__(self, definition: str, dtype: DType, target: Target) -> None:
+        self._definition, self._dtype, self._target = decode(definition), dtype, target
+        self.count = len(os.sched_getaffinity(0))
+        self._threads = ThreadPoolExecutor(self.count)
+        self._workers: dict[int, Worker] = {}
+
+    def submit(self, schedule: Schedule, tokens: int) -> Future[Candidate]:
+        return self._threads.submit(self._build, replace(self._definition, schedule=schedule).encode(), tokens)
+
+    def _build(self, definition: str, tokens: int) -> Candidate:
+        worker = self._workers.setdefault(threading.get_ident(), Worker())
+        return worker.call(build, definition, self._dtype, self._target, tokens, timeout=BUILD_TIMEOUT)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in list(self._workers.values()):
+            worker.close()

@@ -1,0 +1,117 @@
+"""Checking and timing candidates. These functions run in the one worker that holds the device."""
+
+from __future__ import annotations
+
+import gc
+import pickle
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moec.backends.base import executable_type
+from moec.errors import TargetError
+from moec.ir.dtype import DType
+from moec.ir.expr import evaluate
+from moec.ir.kernel import TOKENS
+from moec.ir.target import Target
+from moec.runtime.call import bind
+from moec.runtime.check import TOLERANCE, distance, reference
+from moec.runtime.compiled import CompiledLayer
+from moec.runtime.definition import decode
+from moec.tuning.candidates import Candidate
+from moec.tuning.timing import Sampler, Timer
+from moec.tuning.workload import Weights, Workload
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Everything but the candidate. It comes with each job, so a worker that was replaced sets itself up again."""
+
+    definition: str
+    dtype: DType
+    target: Target
+    device: str
+    threads: int
+    tokens: int
+    routing: str | tuple[tuple[int, ...], ...]
+
+
+class _Bench:
+    def __init__(self, setting: Setting, weights: Weights) -> None:
+        self.setting, self.weights, self.device = setting, weights, torch.device(setting.device)
+        self.asked = decode(setting.definition)
+        torch.set_num_threads(setting.threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        routing = setting.routing if isinstance(setting.routing, str) else torch.tensor(setting.routing)
+        dtype = setting.dtype.to_torch()
+        self.calls = Workload(self.asked, setting.tokens, dtype, self.device, routing, weights=weights).calls
+        self.timer = Timer(self.device)
+        self.expected: Tensor | None = None
+        self.samplers: dict[tuple[str, int], Sampler] = {}
+
+    def function(self, candidate: Candidate, kernels: int, poison: bool = False) -> Callable[[Any], list[Tensor]]:
+        """The candidate's first `kernels` launches."""
+        program, target, tokens = pickle.loads(candidate.program), self.setting.target, self.setting.tokens
+        program = replace(program, kernels=program.kernels[:kernels])
+        executable = executable_type(self.asked.backend, target)(program, target, False)
+        results = [
+            (tuple(evaluate(size, {TOKENS: tokens}) for size in buffer.shape), buffer.dtype.to_torch())
+            for buffer in program.outputs
+        ]
+        return bind(executable, candidate.keywords, results, tokens, self.device, self.asked.simulate, poison)
+
+    def check(self, candidate: Candidate) -> None:
+        tensors, run = self.calls[0], self.function(candidate, len(candidate.kernels), poison=True)
+        out, tolerance = run(tensors)[0], TOLERANCE[tensors["x"].dtype]
+        if self.expected is None or max(distance(out, self.expected)) > tolerance:
+            # Logits summed in another order may break a near tie the other way, so judge it on its own ids.
+            expected, misrouted = reference(CompiledLayer(decode(candidate.definition)), tensors)
+            if misrouted or (error := max(distance(out, expected))) > tolerance:
+                raise TargetError(f"wrong: {misrouted} tokens misrouted" if misrouted else f"wrong: error {error:.2g}")
+            self.expected = expected.float()
+        if not torch.equal(out, run(tensors)[0]):
+            raise TargetError("wrong: two runs differ")
+
+    def sampler(self, candidate: Candidate, kernels: int) -> Sampler:
+        key = (candidate.definition, kernels)
+        if key not in self.samplers:
+            self.samplers[key] = self.timer.prepare(self.function(candidate, kernels), self.calls)
+        return self.samplers[key]
+
+
+_benches: list[_Bench] = []
+
+
+def _bench(setting: Setting) -> _Bench:
+    if not _benches or _benches[0].setting != setting:
+        same_layer = _benches and _benches[0].setting.definition == setting.definition
+        weights = _benches[0].weights if same_layer else Weights()
+        _benches.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        _benches.append(_Bench(setting, weights))
+    return _benches[0]
+
+
+def set_up(setting: Setting) -> None:
+    _bench(setting)
+
+
+def admit(setting: Setting, candidate: Candidate, kernels: int) -> float:
+    """Check the whole candidate against the reference, and then take a first time of its first `kernels` launches."""
+    bench = _bench(setting)
+    bench.check(candidate)
+    sampler = bench.sampler(candidate, kernels)
+    return min(sampler(), sampler())
+
+
+def race(setting: Setting, entrants: list[tuple[Candidate, int]], rounds: int) -> list[float]:
+    """Each one's median over `rounds` samples, taken in turn."""
+    bench = _bench(setting)
+    samples = bench.timer.compare([bench.sampler(*entrant) for entrant in entrants], rounds)
+    return [statistics.median(times) for times in samples]
