@@ -5,8 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from moec.integrations.imports import when_imported as _when_imported
+from moec.integrations.transformers import register as _register
+
 if TYPE_CHECKING:
     from moec.errors import MoecError as MoecError
+    from moec.integrations.transformers.patch import patch as patch
+    from moec.integrations.transformers.patch import unpatch as unpatch
     from moec.nn.moe import MoE as MoE
     from moec.runtime.compiled import compile as compile
     from moec.spec import LayerSpec as LayerSpec
@@ -17,6 +22,8 @@ _HOMES = {
     "MoE": "moec.nn.moe",
     "MoecError": "moec.errors",
     "compile": "moec.runtime.compiled",
+    "patch": "moec.integrations.transformers.patch",
+    "unpatch": "moec.integrations.transformers.patch",
 }
 __all__ = list(_HOMES)
 
@@ -30,3 +37,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES})
+
+
+_when_imported("transformers.modeling_utils", _register)

@@ -1,0 +1,1 @@
+"""moec inside other libraries."""

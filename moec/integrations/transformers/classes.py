@@ -1,0 +1,65 @@
+"""Giving one module new methods, by moving it to a subclass of the same name.
+
+Its children, tensors and hooks stay as they are. Unlike a replaced `forward` attribute, a class survives copying and
+replication, and puts the module in no reference cycle that would keep its weights alive.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from moec.errors import SpecError
+
+
+class Extension(nn.Module):
+    """Base of the classes that `extend` puts in front of a module's own."""
+
+    moec_bases: tuple[type[Extension], type[nn.Module]]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # pickle finds classes by name, and this name is that of the module's own class.
+        return _new, self.moec_bases, self.__getstate__()
+
+
+@cache
+def _subclass(extension: type[Extension], own: type[nn.Module]) -> type[nn.Module]:
+    return type(own.__name__, (extension, own), {"moec_bases": (extension, own), "__module__": own.__module__})
+
+
+def _new(extension: type[Extension], own: type[nn.Module]) -> nn.Module:
+    return object.__new__(_subclass(extension, own))
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    return module.moec_bases[1] if isinstance(module, Extension) else type(module)
+
+
+def _slot(module: nn.Module) -> str:
+    """accelerate wraps `forward`, and keeps the method that it found under another name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def require_own_forward(module: nn.Module) -> None:
+    if getattr(getattr(module, _slot(module)), "__func__", None) is not type(module).forward:
+        raise SpecError("another library has replaced its `forward`")
+
+
+def extend(module: nn.Module, extension: type[Extension], binding: Any) -> None:
+    _move(module, _subclass(extension, own_class(module)))
+    module._moec = binding
+
+
+def restore(module: nn.Module) -> None:
+    _move(module, own_class(module))
+    del module._moec
+
+
+def _move(module: nn.Module, to: type[nn.Module]) -> None:
+    for slot in ("forward", "_old_forward"):
+        if getattr(vars(module).get(slot), "__func__", None) is type(module).forward:
+            setattr(module, slot, MethodType(to.forward, module))
+    module.__class__ = to

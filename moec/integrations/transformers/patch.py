@@ -1,0 +1,106 @@
+"""`moec.patch` and `moec.unpatch`."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from torch import nn
+
+from moec.errors import InputError, SpecError
+from moec.integrations.transformers.block import PatchedBlock, bind_block
+from moec.integrations.transformers.classes import Extension, extend, require_own_forward, restore
+from moec.integrations.transformers.experts import (
+    Compiler,
+    PatchedExperts,
+    bind_experts,
+    find_experts,
+    naming,
+    on_interface,
+)
+from moec.integrations.transformers.interface import follow_config
+from moec.runtime.compiled import compile
+from moec.spec import LayerSpec
+from moec.spec.families import FAMILIES
+
+_Change = tuple[nn.Module, type[Extension], Any]
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str  # of the block, or else of the experts
+    patched: Literal["block", "experts", "nothing"]
+    spec: LayerSpec | None  # of an "experts" layer, the routing fields mean nothing
+    reason: str = ""  # why not the whole block
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.patched}" + (f" ({self.reason})" if self.reason else "")
+
+
+def patch(model: nn.Module, target: str = "auto", backend: str = "auto", simulate: bool = False) -> list[LayerReport]:
+    """Run a transformers model's MoE layers on moec, in place, and report on each. Options are as for `compile`.
+
+    A family that moec knows gets its whole block replaced, and any other its experts alone. A layer that moec would
+    not reproduce is left as it is, with a warning. If that is all of them, this raises, and changes nothing.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"patch takes a torch module, not {type(model).__name__}")
+    compiler = partial(compile, target=target, backend=backend, simulate=simulate)
+    plans = [_plan(model, name, experts, compiler) for name, experts in find_experts(model)]
+    refused = [report for report, changes in plans if not changes]
+    if not plans:
+        raise SpecError(f"{type(model).__name__} has no MoE layer that moec can find")
+    if len(refused) == len(plans):
+        raise SpecError(f"no layer of {type(model).__name__} can be patched: {refused[0].reason}")
+    if refused:
+        warnings.warn(f"moec left {len(refused)} of {len(plans)} MoE layers unpatched; {refused[0]}", stacklevel=2)
+    unpatch(model)
+    for _, changes in plans:
+        for change in changes:
+            extend(*change)
+    return [report for report, _ in plans]
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undo `patch`. Layers go back to the experts implementation that their config selects."""
+    for module in model.modules():
+        if isinstance(module, PatchedBlock | PatchedExperts):
+            restore(module)
+    follow_config(model)
+
+
+def _plan(model: nn.Module, name: str, experts: nn.Module, compiler: Compiler) -> tuple[LayerReport, list[_Change]]:
+    changes: list[_Change] = []
+    try:
+        with naming(experts):
+            require_own_forward(experts)
+        alone = bind_experts(experts, compiler)
+        changes.append((experts, PatchedExperts, alone))
+    except SpecError as error:
+        refusal = str(error)
+    parent, _, child = name.rpartition(".")
+    try:
+        if child != "experts":
+            raise SpecError("the experts are not directly inside a block")
+        if on_interface(experts) and not changes:
+            raise SpecError(refusal)
+        block = model.get_submodule(parent)
+        whole = bind_block(block, _family_spec(model, name), compiler, separable=bool(changes))
+    except SpecError as error:
+        if changes:
+            return LayerReport(name, "experts", alone.spec, str(error)), changes
+        return LayerReport(name, "nothing", None, refusal if on_interface(experts) else f"{refusal}; {error}"), []
+    return LayerReport(parent, "block", whole.spec), [*changes, (block, PatchedBlock, whole)]
+
+
+def _family_spec(model: nn.Module, name: str) -> LayerSpec:
+    """From the nearest config, looking from the module `name` upwards."""
+    while name and not hasattr(model.get_submodule(name), "config"):
+        name = name.rpartition(".")[0]
+    config = getattr(model.get_submodule(name), "config", None)
+    model_type = getattr(config, "model_type", None)
+    if model_type not in FAMILIES:
+        raise SpecError(f"moec does not know the router of model type {model_type!r}")
+    return LayerSpec.from_config(config)

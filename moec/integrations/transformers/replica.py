@@ -1,0 +1,117 @@
+"""Checking that a module computes what a spec says, on a narrow replica of it.
+
+The replica runs the module's own code, with its own constants and number of experts, on small random weights. So the
+check costs the same for any model, and does not care where the real weights are, or whether they are loaded.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moec.errors import MoecError, SpecError
+from moec.integrations.transformers.classes import own_class
+from moec.integrations.transformers.weights import Weights
+from moec.ir.interpret import interpret
+from moec.passes.build import build
+from moec.runtime.check import graph_inputs, random_inputs
+from moec.spec import LayerSpec
+
+_HIDDEN, _WIDTH, _TOKENS = 16, 8, 64
+_DECADES = 5  # pre-activations run from about 1 to 10⁵, past any clamp
+_TOLERANCE = 1e-4
+_OUTLIERS = 2  # tokens that fp32 rounding may send to another expert
+_HIDDEN_NAMES = ("hidden_dim", "hidden_size", "input_size")
+_LEFT_BEHIND = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    flat: bool  # a batch of sequences comes back as rows
+    paired: bool  # the output is the first of two results
+    noisy: bool  # training mode changes the output
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """Plain fp32 on the CPU, whatever the caller has set, leaving the caller's random numbers as they were."""
+    with (
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        try:
+            yield
+        except MoecError:
+            raise
+        except Exception as error:  # the code is the model's, and may raise anything
+            raise SpecError(f"its code fails on a small replica, with {error!r}") from error
+
+
+def replicate(module: nn.Module) -> nn.Module:
+    """The module's code and settings, with no hooks, and with its tensors left out."""
+    replica = object.__new__(own_class(module))
+    nn.Module.__init__(replica)
+    values = {name: value for name, value in vars(module).items() if name not in _LEFT_BEHIND}
+    values |= {name: _HIDDEN for name in _HIDDEN_NAMES if name in values}
+    if "config" in values:
+        values["config"] = copy.copy(values["config"])
+        values["config"]._experts_implementation_internal = "eager"
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        # Only tensors with no elements stay, as in a shared expert of no width.
+        empty = tensor is not None and not tensor.numel()
+        values[name] = torch.zeros([size and _HIDDEN for size in tensor.shape], dtype=torch.float32) if empty else None  # type: ignore[union-attr]
+    vars(replica).update(values)
+    for name, child in module._modules.items():
+        replica.add_module(name, None if child is None else replicate(child))
+    return replica.eval()
+
+
+def check(module: nn.Module, spec: LayerSpec, entry: str, weights: Weights) -> Behaviour:
+    """Raise unless the module computes this entry point of the spec."""
+    graph = build(spec.replace(hidden=_HIDDEN, intermediate=_WIDTH, shared=min(spec.shared, _WIDTH)), entry)
+    with probing():
+        given = random_inputs(graph, _TOKENS, torch.float32)
+        # Half of the features grow from token to token. Routers do not read those, lest their scores saturate and tie.
+        given["x"][:, _HIDDEN // 2 :] *= torch.logspace(0, _DECADES, _TOKENS, dtype=torch.float32)[:, None]
+        for keyword in given.keys() & {"router", "shared_gate"}:
+            given[keyword][:, _HIDDEN // 2 :] = 0
+        if "shared_gate_proj" in weights.paths:
+            given["shared_gate_proj"], given["shared_up"] = given.pop("shared_gate_up").chunk(2)
+
+        replica = replicate(module)
+        for keyword, path in weights.paths.items():
+            tensor = given.pop(keyword)
+            if keyword == "selection_bias":
+                tensor = tensor.view(attrgetter(path)(module).shape)
+            owner, _, name = path.rpartition(".")
+            turned = weights.transposed and keyword in ("gate_up", "up", "down")
+            setattr(replica.get_submodule(owner), name, tensor.mT if turned else tensor)
+
+        expected = interpret(graph, graph_inputs(graph, given | weights.read(replica)))["y"]
+        y, paired = _call(replica, given)
+        errors = (y.reshape(expected.shape) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+        wrong = int((~(errors <= _TOLERANCE)).sum())
+        if wrong > _OUTLIERS:
+            raise SpecError(f"its own code disagrees with moec's reading of it, on {wrong} of {_TOKENS} test tokens")
+        return Behaviour(y.dim() == 2, paired, not torch.equal(y, _call(replica.train(), given)[0]))
+
+
+def _call(replica: nn.Module, given: dict[str, Tensor]) -> tuple[Tensor, bool]:
+    x = given["x"].clone()  # jitter works in place
+    result: Any
+    if "ids" in given:
+        result = replica(x, given["ids"], given["gates"])
+    else:
+        result = replica(x[None], given["token_ids"][None]) if "token_ids" in given else replica(x[None])
+    y, _ = result if isinstance(result, tuple) else (result, None)
+    return y, y is not result
