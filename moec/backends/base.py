@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Runner = Callable[[Sequence["torch.Tensor"]], None]
 
 # The module that defines `Executable` for each back end and kind of device.
-_BACKENDS = {("triton", "cuda"): "moec.backends.triton.executable"}
+_BACKENDS = {("triton", "cuda"): "moec.backends.triton.executable", ("tvm", "cpu"): "moec.backends.tvm.executable"}
 
 
 @dataclass(frozen=True)

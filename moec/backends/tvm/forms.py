@@ -1,0 +1,72 @@
+"""The vector instruction sets that kernels are written for, and which of them this host runs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from dataclasses import dataclass
+from itertools import takewhile
+
+from moec.errors import TargetError
+
+# TIRx has no vector of bfloat that LLVM's intrinsic accepts, so the instruction comes in as LLVM IR.
+_VDPBF16PS = """
+declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
+define linkonce_odr <16 x float> @pair_dot(<16 x float> %sum, <32 x i16> %left, <32 x i16> %right) alwaysinline {
+  %a = bitcast <32 x i16> %left to <32 x bfloat>
+  %b = bitcast <32 x i16> %right to <32 x bfloat>
+  %new = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b)
+  ret <16 x float> %new
+}
+"""
+
+
+@dataclass(frozen=True)
+class Form:
+    name: str
+    width: int  # fp32 values in a vector register
+    rows: int  # of a micro-kernel, which holds four accumulators for each in registers
+    flags: tuple[str, ...] = ()  # what it needs, as Linux names them
+    processor: str = "generic"  # this and `features` are as LLVM names them
+    features: tuple[str, ...] = ()
+    pair_dot: str = ""  # LLVM IR for a function that adds the products of two bf16 pairs to each fp32 lane
+
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_bf16")
+
+# The fastest first.
+FORMS = {
+    "avx512": Form("avx512", 16, 6, _AVX512, "x86-64-v4", ("+avx512bf16",), _VDPBF16PS),
+    "avx2": Form("avx2", 8, 3, _AVX2, "x86-64-v3"),
+    "portable": Form("portable", 4, 2),
+}
+
+
+@functools.cache
+def _first_processor() -> dict[str, str]:
+    with open("/proc/cpuinfo") as lines:
+        fields = [line.partition(":") for line in takewhile(str.strip, lines)]
+    return {key.strip(): value.strip() for key, _, value in fields}
+
+
+def host_name() -> str:
+    facts = _first_processor()
+    model = (facts.get(key) for key in ("model name", "cpu family", "model", "CPU part"))
+    return " ".join(filter(None, (platform.machine(), *model)))
+
+
+def missing_flags(form: Form) -> list[str]:
+    present = _first_processor().get("flags", "").split()
+    return [flag for flag in form.flags if flag not in present]
+
+
+def chosen_form() -> Form:
+    """The form that `$MOEC_CPU_FORM` names, else the fastest that this host runs."""
+    name = os.environ.get("MOEC_CPU_FORM")
+    if not name:
+        return next(form for form in FORMS.values() if not missing_flags(form))
+    if name not in FORMS:
+        raise TargetError(f"MOEC_CPU_FORM is {name!r}; the forms are {', '.join(FORMS)}")
+    return FORMS[name]

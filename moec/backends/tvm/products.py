@@ -1,0 +1,100 @@
+"""Find the sums of products that run straight from memory, so that each gets a micro-kernel for its whole depth."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from moec.ir.dtype import F32
+from moec.ir.expr import ZERO, Const, Expr, Var, all_of, is_call, substitute, terms
+from moec.ir.kernel import Load, Program
+from moec.ir.tile import Across, Dot, Fold, InRange, Lane, TileKernel, lanes, map_exprs
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Expr):
+    """The fp32 sum of `depth` products. `args` loads the first pair of factors, and `strides` lead to the next.
+
+    `rows` is a lane of the left factor alone, and `cols` one along which the right factor is evenly spaced.
+    """
+
+    depth: int
+    chunk: int  # how much of the depth the schedule takes at once
+    strides: tuple[int, int]
+    rows: Lane | None
+    cols: Lane | None
+    args: tuple[Load, Load]
+    dtype = F32
+
+
+def find_products(program: Program[TileKernel]) -> Program[TileKernel]:
+    found: dict[Expr, Expr] = {}
+
+    # From the top down, or the body of a fold would be taken for a product by itself.
+    def visit(node: Expr) -> Expr:
+        if node not in found:
+            product = _product(node) if isinstance(node, Across | Fold | Dot) else None
+            whole = node if product is None else product
+            found[node] = whole.with_args(tuple(map(visit, whole.args)))
+        return found[node]
+
+    kernels = tuple(replace(kernel, body=map_exprs(kernel.body, visit)) for kernel in program.kernels)
+    return replace(program, kernels=kernels)
+
+
+def stride_along(load: Load, index: Expr) -> int | None:
+    """The elements between loads as `index` counts up, or None if they are not evenly spaced or not all made."""
+    masks = [term for term in terms(load.guard, "and") if term.free & index.free]
+    if not all(isinstance(mask, InRange) and _follows(mask.args[0], index) for mask in masks):
+        return None
+    moving = [(at, stride) for at, stride in zip(load.index, load.buffer.strides, strict=True) if at.free & index.free]
+    return sum(stride for _, stride in moving) if all(_follows(at, index) for at, _ in moving) else None
+
+
+def _follows(position: Expr, index: Expr) -> bool:
+    """Whether `position` is `index` plus something that does not depend on it."""
+    return [term for term in terms(position) if term.free & index.free] == terms(index)
+
+
+def _product(node: Expr) -> Product | None:
+    binders: list[Across | Fold | Dot] = []
+    for kind in (Across, Fold):
+        if isinstance(node, kind) and node.op == "add":
+            binders.append(node)
+            node = node.args[0]
+    if isinstance(node, Dot):
+        binders.append(node)
+    elif not (binders and is_call(node, "mul") and node.dtype == F32):
+        return None
+    fold = next((binder for binder in binders if isinstance(binder, Fold)), None)
+    across = [binder.var for binder in binders if isinstance(binder.var, Lane)]
+    factors = [arg.args[0] if is_call(arg, "cast") and arg.dtype == F32 else arg for arg in node.args]
+    loads = [factor for factor in factors if isinstance(factor, Load) and factor.dtype.floating]
+    chunk = across[0].size if across else 1
+    if len(loads) != 2 or len(across) > 1 or (fold is not None and (fold.step != chunk or fold.args[1] is not ZERO)):
+        return None
+
+    counters: list[Var] = [*([] if fold is None else [fold.var]), *across]
+    index = sum(counters, ZERO)
+    ends = {term.args[1] for term in terms(loads[0].guard, "and") if term.free & index.free}
+    stop = fold.args[2] if fold is not None else next(iter(ends), ZERO + chunk)
+    if _own_rank(loads[0], loads[1]) > _own_rank(loads[1], loads[0]) >= 0:
+        loads.reverse()
+    left_stride, right_stride = (stride_along(load, index) for load in loads)
+    if not isinstance(stop, Const) or left_stride is None or right_stride is None:
+        return None
+
+    left, right = (_first(load, counters) for load in loads)
+    rows = [lane for lane in lanes(left) if lane not in right.free]
+    cols = [lane for lane in lanes(right) if lane not in left.free and stride_along(right, lane) is not None]
+    sides = (rows[-1] if rows else None, cols[-1] if cols else None)
+    return Product(int(stop.value), chunk, (left_stride, right_stride), *sides, (left, right))
+
+
+def _own_rank(load: Load, other: Load) -> int:
+    """The fastest lane that the other factor lacks. Columns outrank rows, which undoes a schedule's `swap`."""
+    return max((lane.rank for lane in lanes(load) if lane not in other.free), default=-1)
+
+
+def _first(load: Load, counters: list[Var]) -> Load:
+    guard = all_of(term for term in terms(load.guard, "and") if term.free.isdisjoint(counters))
+    return load.buffer.load(*(substitute(at, dict.fromkeys(counters, ZERO)) for at in load.index), guard=guard)
