@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from moec.integrations.transformers.patch import unpatch as unpatch
     from moec.nn.moe import MoE as MoE
     from moec.runtime.compiled import compile as compile
+    from moec.runtime.warmup import warmup as warmup
     from moec.spec import LayerSpec as LayerSpec
+    from moec.tuning.tune import tune as tune
 
 # Imported on first use: torch takes seconds to load, and the command line often does without it.
 _HOMES = {
@@ -23,7 +25,9 @@ _HOMES = {
     "MoecError": "moec.errors",
     "compile": "moec.runtime.compiled",
     "patch": "moec.integrations.transformers.patch",
+    "tune": "moec.tuning.tune",
     "unpatch": "moec.integrations.transformers.patch",
+    "warmup": "moec.runtime.warmup",
 }
 __all__ = list(_HOMES)
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import typer
 
+from moec.cli.bench import bench
 from moec.cli.check import check
 from moec.cli.compile import compile
+from moec.cli.tune import tune
 from moec.errors import MoecError
 
 # typer gives this class no name of its own, and releases differ in where it lives.
@@ -18,6 +20,8 @@ UsageError: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(compile)
 app.command()(check)
+app.command()(tune)
+app.command()(bench)
 
 
 @app.callback(invoke_without_command=True)

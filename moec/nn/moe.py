@@ -12,7 +12,7 @@ from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.runtime import layout
-from moec.runtime.compiled import compile
+from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
 
 # These steer the choice of experts, so no gradient reaches them.
@@ -90,6 +90,13 @@ class MoE(nn.Module):
     def route(self, x: Tensor, *, return_logits: bool = False, **extra: Tensor | None) -> tuple[Tensor, ...]:
         """Each token's expert ids and gates, and with `return_logits` its logits."""
         return self.op.route(x, return_logits=return_logits, **self._own("route", extra), **extra)
+
+    def moec_call(self, x: Tensor) -> tuple[CompiledLayer, str, dict[str, Tensor]]:
+        """The op, entry point and tensors of a call with this `x`, for `moec.warmup`."""
+        extra = {"router_input": x} if self.spec.router_input else {}
+        if self.spec.select == "hash":
+            extra["token_ids"] = x.new_zeros(x.shape[:-1], dtype=torch.int64)
+        return self.op, "forward", {"x": x, **self._own("forward", {}), **extra}
 
     def _own(self, entry: str, extra: dict[str, Tensor | None]) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._needs[entry, extra.get("ids") is not None]}

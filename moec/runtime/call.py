@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moec.backends.base import Executable
 from moec.errors import InputError
-from moec.ir.dtype import F32, DType
+from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.ir.target import Target
 from moec.passes.lower import storage_type
@@ -36,7 +36,7 @@ def run(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tens
     key = (
         definition,
         signature,
-        tensors[0].dtype is torch.float32 and _tf32(),
+        tensors[0].dtype is torch.float32 and allows_tf32(),
         *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors],
         *[tensors[b].data_ptr() - tensors[a].data_ptr() for a, b in _pairs(signature)],
     )
@@ -54,7 +54,7 @@ def forget() -> None:
     cached_plan.cache_clear()
 
 
-def _tf32() -> bool:
+def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
@@ -65,9 +65,7 @@ def _pairs(signature: str) -> list[tuple[int, int]]:
     return [(names.index(a), names.index(b)) for a, b, _ in STACKED.values() if a in names and b in names]
 
 
-def output_types(
-    definition: str, signature: str, tensors: Sequence[Tensor]
-) -> Results:
+def output_types(definition: str, signature: str, tensors: Sequence[Tensor]) -> Results:
     """Check the call, and give each result's shape and dtype. Sizes may be symbolic."""
     entry, *names = signature.split()
     graph = decode(definition).graph(entry, names)
@@ -110,7 +108,7 @@ def _rows(graph: Graph, name: str, tensor: Tensor) -> Tensor:
     return tensor.contiguous() if by_column else tensor
 
 
-def layouts_of(graph: Graph, given: dict[str, Tensor]) -> dict[str, Layout]:
+def _layouts(graph: Graph, given: dict[str, Tensor]) -> dict[str, Layout]:
     """Of tensors that have the graph's own dimensions."""
     layouts = {}
     for name, tensor in given.items():
@@ -127,36 +125,53 @@ def layouts_of(graph: Graph, given: dict[str, Tensor]) -> dict[str, Layout]:
     return dict(sorted(layouts.items()))
 
 
+@dataclass(frozen=True)
+class Kind:
+    """Calls that differ only in their token count."""
+
+    definition: str
+    entry: str
+    layouts: tuple[tuple[str, Layout], ...]
+    target: Target
+    tf32: bool
+
+
+def kind_of(definition: str, signature: str, tensors: Sequence[Tensor]) -> Kind:
+    entry, *names = signature.split()
+    asked = decode(definition)
+    graph, target = asked.graph(entry, names), resolve_target(asked.target, tensors[0].device, asked.simulate)
+    layouts = _layouts(graph, {name: _rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)})
+    return Kind(definition, entry, tuple(layouts.items()), target, tensors[0].dtype == torch.float32 and allows_tf32())
+
+
 @lru_cache(1024)
-def cached_plan(
-    definition: str, entry: str, layouts: tuple[tuple[str, Layout], ...], target: Target, max_tokens: int, tf32: bool
-) -> Plan:
-    return decode(definition).plan(entry, dict(layouts), target, max_tokens, tf32)
+def cached_plan(kind: Kind, max_tokens: int) -> Plan:
+    return decode(kind.definition).plan(kind.entry, dict(kind.layouts), kind.target, max_tokens, kind.tf32)
 
 
 def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call:
     entry, *names = signature.split()
     asked, device = decode(definition), tensors[0].device
-    results = output_types(definition, signature, tensors)
-    graph, target = asked.graph(entry, names), resolve_target(asked.target, device, asked.simulate)
-    tokens, empty = math.prod(tensors[0].shape[:-1]), torch.empty
+    results, graph = output_types(definition, signature, tensors), asked.graph(entry, names)
+    tokens = math.prod(tensors[0].shape[:-1])
     if tokens == 0:
-        return lambda _: [empty(shape, dtype=dtype, device=device) for shape, dtype in results]
-    rows = {name: _rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)}
-    if tokens > MAX_TOKENS or any(
-        rows[name].data_ptr() != t.data_ptr() for name, t in zip(names, tensors, strict=True)
-    ):
+        return lambda _: [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results]
+    copies = (_rows(graph, name, t).data_ptr() != t.data_ptr() for name, t in zip(names, tensors, strict=True))
+    if tokens > MAX_TOKENS or any(copies):
         return lambda tensors: _in_slices(definition, signature, graph, tensors, results)
-
-    layouts = layouts_of(graph, rows)
-    tf32 = layouts[names[0]].dtype == F32 and _tf32()
-    plan = cached_plan(definition, entry, tuple(layouts.items()), target, bucket(tokens), tf32)
+    plan = cached_plan(kind_of(definition, signature, tensors), bucket(tokens))
     order = [names.index(keyword) for keyword in plan.keywords]
     return bind(plan.executable, order, results, tokens, device, asked.simulate)
 
 
 def bind(
-    executable: Executable, order: Sequence[Any], results: Results, tokens: int, device: torch.device, simulate: bool, poison: bool = False
+    executable: Executable,
+    order: Sequence[Any],
+    results: Results,
+    tokens: int,
+    device: torch.device,
+    simulate: bool,
+    poison: bool = False,
 ) -> Callable[[Any], list[Tensor]]:
     """A function that allocates results and runs the kernels. `order` picks the program's inputs from its argument."""
     runner, scratch_bytes = executable.runner(tokens, device, simulate)

@@ -43,8 +43,14 @@ class CompiledLayer:
         """The routed experts alone, with the caller's routing. An id that names no expert adds nothing."""
         return self._run("experts", {"x": x, "ids": ids, "gates": gates, **tensors})[0]
 
-    def _run(self, signature: str, given: dict[str, Any]) -> list[Tensor]:
-        tensors, tracked = [], False
+    def _run(self, entry: str, given: dict[str, Any]) -> list[Tensor]:
+        definition, signature, tensors = self.arguments(entry, given)
+        tracked = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+        return (ops.forward if tracked else ops.infer)(definition, signature, tensors)
+
+    def arguments(self, entry: str, given: dict[str, Any]) -> tuple[str, str, list[Tensor]]:
+        """What the torch op takes for a call of an entry point with these keywords."""
+        signature, tensors = entry, []
         autocast = torch._C._is_any_autocast_enabled()
         for name, tensor in given.items():
             if tensor is None:
@@ -52,9 +58,8 @@ class CompiledLayer:
             if not isinstance(tensor, Tensor):
                 raise InputError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
             tensors.append(_autocast(tensor) if autocast and name not in _NEVER_CAST else tensor)
-            tracked = tracked or tensor.requires_grad
             signature += " " + name
-        return (ops.forward if tracked and torch.is_grad_enabled() else ops.infer)(self._text, signature, tensors)
+        return self._text, signature, tensors
 
     def __repr__(self) -> str:
         return f"CompiledLayer({self._text})"

@@ -79,7 +79,9 @@ class Definition:
         schedule, origin = (self.schedule, "given") if self.schedule else choose(self.shape(dtype), target, max_tokens)
         inputs, keywords = views(graph, layouts, max_tokens)
         program = run_passes(graph, inputs, dtype, max_tokens, schedule, target, observe)
-        return Plan(program, executable_type(self.backend, target)(program, target, tf32), tuple(keywords), schedule, origin)
+        return Plan(
+            program, executable_type(self.backend, target)(program, target, tf32), tuple(keywords), schedule, origin
+        )
 
 
 _built = lru_cache(256)(build)

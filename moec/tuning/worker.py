@@ -40,7 +40,10 @@ class Worker:
             outcome, value = self._pipe.recv() if self._pipe.poll(timeout) else ("failed", f"hung for {timeout:.0f} s")
         except (EOFError, OSError):
             self._log.seek(0)
-            outcome, value = "failed", "crashed: " + (self._log.read().decode(errors="replace").splitlines() or [""])[-1]
+            outcome, value = (
+                "failed",
+                "crashed: " + (self._log.read().decode(errors="replace").splitlines() or [""])[-1],
+            )
         if outcome == "failed":
             self._stop()
         if outcome != "done":
@@ -63,7 +66,8 @@ class Worker:
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path), "PYTHONSAFEPATH": "1"},
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path), "PYTHONSAFEPATH": "1"},
             )
 
     def _stop(self) -> None:

@@ -1,0 +1,210 @@
+"""Searching one bucket: first the structure, then each stage's tiling, down the cost model's ranking."""
+
+from __future__ import annotations
+
+import datetime
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import torch
+
+from moec.ir.schedule import ROUTING_STAGES, STAGES, Schedule, Tiling
+from moec.scheduling.model import model_of
+from moec.scheduling.shape import Shape
+from moec.scheduling.store import Record
+from moec.tuning import measure
+from moec.tuning.candidates import Builders, Candidate
+from moec.tuning.worker import JobError, Worker
+
+SET_UP_TIMEOUT, RUN_TIMEOUT = 600.0, 60.0
+_CONTENDS = 1.15  # a first time within this factor of the best enters the race
+_BETTER = 0.995  # a challenger must win by more than noise
+_SHARE = {"up": 4, "down": 4, "logits": 2}  # of the candidates tried; other stages have 1
+
+Entrant = tuple[Candidate, float]  # with its latest time
+
+
+@dataclass
+class Tally:
+    timed: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+
+
+class Search:
+    """`save` is given the best record so far whenever there is news, so stopping at any moment loses little."""
+
+    def __init__(
+        self,
+        setting: measure.Setting,
+        shape: Shape,
+        builders: Builders,
+        runner: Worker,
+        routing: str,
+        save: Callable[[Record], None],
+    ) -> None:
+        self.setting, self.shape, self.routing = setting, shape, routing
+        self.builders, self.runner, self.save = builders, runner, save
+        self.model, self.tally = model_of(setting.target), Tally()
+        # Where kernels run on the processors that build them, the two must take turns.
+        self.overlaps = setting.target.device != "cpu"
+        self.record: Record | None = None
+        self._outlines: list[Future[Candidate]] = []
+
+    def start(self, known: Record | None, resumed: bool) -> None:
+        """Begin building. A resumed search keeps its record's structure; otherwise the record is one more outline."""
+        self.tried = dict(known.tried) if known and resumed else {}
+        schedules = [known.schedule] if known else []
+        if not self.tried:
+            schedules += self.model.outlines(self.shape, self.setting.target, self.setting.tokens)
+        self._outlines = [self._submit(one) for n, one in enumerate(schedules) if one not in schedules[:n]]
+
+    def run(self, deadline: float, last_moment: float) -> None:
+        """Search until `deadline`; go on to `last_moment` only to get a first result."""
+        self.deadline = deadline
+        self.runner.call(measure.set_up, self.setting, timeout=SET_UP_TIMEOUT)
+        half_way = (time.monotonic() + deadline) / 2
+        entrants = self._admitted(self._outlines[:1], "", last_moment)
+        entrants += self._admitted(
+            self._outlines[1:], "", max(half_way, time.monotonic() + 1) if entrants else last_moment
+        )
+        if not entrants:
+            return
+        self.best = self._halve(entrants, "")
+        self._cross(entrants)
+        self._record({})
+        self._tune_stages(self.best[0])
+
+    def _cross(self, entrants: list[Entrant]) -> None:
+        """Outlines vary one thing at a time, so give the winner's experts the best routing that the others showed."""
+        first, winner = entrants[0][0].schedule, self.best[0].schedule
+        if "decode" in (first.family, winner.family) or winner.tilings["up"] == first.tilings["up"]:
+            return
+        alike = [entrant for entrant in entrants if entrant[0].schedule.tilings["up"] == first.tilings["up"]]
+        routed = min(alike, key=lambda entrant: entrant[1])[0].schedule
+        tilings = {**winner.tilings, **{stage: routed.tilings[stage] for stage in ROUTING_STAGES}}
+        self._challenge(replace(routed, family=winner.family, tilings=tilings))
+
+    def _tune_stages(self, base: Candidate) -> None:
+        # Each candidate differs from one fixed base in one stage, so it can be built before earlier ones are judged.
+        queue, size = self._queue(base), max(8, 2 * self.builders.count)
+        champions: dict[str, Entrant] = {}
+
+        def submit() -> list[tuple[str, Future[Candidate]]]:
+            return [
+                (stage, self._submit(_with(base.schedule, {stage: tiling}))) for stage, tiling in islice(queue, size)
+            ]
+
+        batch = submit()
+        while batch and time.monotonic() < self.deadline:
+            following = submit() if self.overlaps else []
+            before = {stage: champion[0] for stage, champion in champions.items()}
+            if not self.overlaps:
+                wait([future for _, future in batch], self.deadline - time.monotonic())
+            for stage in dict.fromkeys(stage for stage, _ in batch):
+                futures = [future for other, future in batch if other == stage]
+                entrants = self._admitted(futures, stage, self.deadline, counts=True)
+                if entrants:
+                    incumbent = champions.get(stage) or (base, min(seconds for _, seconds in entrants))
+                    champions[stage] = self._halve([incumbent, *entrants], stage)
+            if any(champion[0] != before.get(stage, base) for stage, champion in champions.items()):
+                self._combine(base, champions)
+            self._record(champions)
+            batch = following or (submit() if time.monotonic() < self.deadline else [])
+        self._abandon([future for _, future in batch])
+
+    def _queue(self, base: Candidate) -> Iterator[tuple[str, Tiling]]:
+        """Untried tilings of every stage that the schedule runs, the most promising first."""
+        setting, waiting = self.setting, []
+        for stage in (stage for stage in STAGES if stage in base.stages):
+            ranking = self.model.tilings(stage, base.schedule, self.shape, setting.target, setting.tokens)
+            done = self.tried.setdefault(stage, 0)
+            waiting += [(rank / _SHARE.get(stage, 1), stage, tiling) for rank, tiling in enumerate(ranking[done:])]
+        return ((stage, tiling) for _, stage, tiling in sorted(waiting, key=lambda entry: entry[0]))
+
+    def _combine(self, base: Candidate, champions: dict[str, Entrant]) -> None:
+        tilings = {stage: champion[0].schedule.tilings[stage] for stage, champion in champions.items()}
+        if not self._challenge(_with(base.schedule, tilings)):
+            # Routing stages may share a kernel, whose registers hold each one's best but not all of them.
+            self._challenge(_with(self.best[0].schedule, {k: v for k, v in tilings.items() if k not in ROUTING_STAGES}))
+
+    def _challenge(self, schedule: Schedule) -> bool:
+        """Race a whole schedule against the best. False if it does not build or pass."""
+        if schedule == self.best[0].schedule:
+            return True
+        entrants = self._admitted([self.builders.submit(schedule, self.setting.tokens, urgent=True)], "", None)
+        self.best = self._halve([self.best, *entrants], "")
+        return bool(entrants)
+
+    def _record(self, champions: dict[str, Entrant]) -> None:
+        kept = {
+            stage: seconds
+            for stage, (candidate, seconds) in champions.items()
+            if candidate.schedule.tilings[stage] == self.best[0].schedule.tilings[stage]
+        }
+        today, version = datetime.date.today().isoformat(), str(torch.__version__)
+        self.record = Record(self.best[0].schedule, self.best[1], self.routing, today, version, dict(self.tried), kept)
+        self.save(self.record)
+
+    def _submit(self, schedule: Schedule) -> Future[Candidate]:
+        return self.builders.submit(schedule, self.setting.tokens)
+
+    def _abandon(self, futures: list[Future[Candidate]]) -> None:
+        running = [future for future in futures if not future.cancel()]
+        if not self.overlaps:
+            wait(running)
+
+    def _ask(self, job: Callable[..., Any], *args: Any) -> Any:
+        self.runner.call(measure.set_up, self.setting, timeout=SET_UP_TIMEOUT)
+        return self.runner.call(job, self.setting, *args, timeout=RUN_TIMEOUT)
+
+    def _admitted(
+        self, futures: list[Future[Candidate]], stage: str, until: float | None, counts: bool = False
+    ) -> list[Entrant]:
+        """Those that build and pass in time, each with a first time."""
+        wait(futures if not self.overlaps else [], None if until is None else max(0.0, until - time.monotonic()))
+        entrants = []
+        for position, future in enumerate(futures):
+            left = None if until is None else until - time.monotonic()
+            if (left is not None and left <= 0) or not wait([future], left).done:
+                self._abandon(futures[position:])
+                break
+            try:
+                candidate = future.result()
+                entrants.append((candidate, self._ask(measure.admit, candidate, candidate.launches(stage))))
+                self.tally.timed += 1
+            except JobError as error:
+                self.tally.dropped[str(error)] += 1
+            if counts:
+                self.tried[stage] += 1
+        return entrants
+
+    def _halve(self, entrants: list[Entrant], stage: str) -> Entrant:
+        """Successive halving. The first entrant is the incumbent, which stays unless it is clearly beaten."""
+        incumbent, fastest = entrants[0], min(seconds for _, seconds in entrants)
+        rivals = [
+            entrant for entrant in entrants[1:] if entrant[1] <= _CONTENDS * fastest and entrant[0] != incumbent[0]
+        ]
+        rounds = 3
+        while True:
+            field = [candidate for candidate, _ in (incumbent, *rivals)]
+            try:
+                times = self._ask(measure.race, [(one, one.launches(stage)) for one in field], rounds)
+            except JobError as error:
+                self.tally.dropped[str(error)] += 1
+                return incumbent
+            incumbent, *rivals = zip(field, times, strict=True)
+            rivals = sorted(
+                (rival for rival in rivals if rival[1] < incumbent[1] / _BETTER), key=lambda rival: rival[1]
+            )
+            if not rivals or (len(rivals) == 1 and rounds > 3):
+                return rivals[0] if rivals and rivals[0][1] < _BETTER * incumbent[1] else incumbent
+            rivals, rounds = rivals[: -(-len(rivals) // 2)], min(2 * rounds, 12)
+
+
+def _with(schedule: Schedule, tilings: dict[str, Tiling]) -> Schedule:
+    return replace(schedule, tilings={**schedule.tilings, **tilings})

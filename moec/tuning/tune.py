@@ -1,0 +1,123 @@
+"""`moec.tune`."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moec.errors import InputError, TargetError
+from moec.ir.dtype import DType
+from moec.ir.graph import Graph
+from moec.ir.target import data_folder
+from moec.runtime import call
+from moec.runtime.compiled import CompiledLayer, compile
+from moec.runtime.devices import default_device, resolve_target
+from moec.scheduling import store
+from moec.scheduling.shape import bucket
+from moec.spec import LayerSpec
+from moec.tuning.candidates import Builders
+from moec.tuning.measure import Setting
+from moec.tuning.search import Search
+from moec.tuning.worker import JobError, Worker
+from moec.tuning.workload import check_routing
+
+USUAL_TOKENS = {"cuda": 32768, "cpu": 512}  # with no token counts given, every bucket up to this is tuned
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """One bucket's outcome. `record` is None if the budget ended before anything was timed."""
+
+    tokens: int
+    record: store.Record | None
+    file: Path
+    timed: int
+    dropped: dict[str, int]  # how many candidates were dropped, by reason
+
+
+def tune(
+    layer: LayerSpec | Graph | CompiledLayer,
+    tokens: int | Iterable[int] | None = None,
+    *,
+    budget: float = 120.0,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str | None = None,
+    routing: str | Tensor = "uniform",
+    fresh: bool = False,
+    progress: Callable[[int, store.Record], None] | None = None,
+) -> list[Tuned]:
+    """Find this machine's best schedules within `budget` seconds, and store them for every later call.
+
+    `routing` is "uniform", "skewed", or recorded ids of shape [n, k]. A search resumes where the last one with the
+    same routing stopped, unless `fresh`. `progress` is given a bucket and its record each time that one is stored.
+    """
+    end = time.monotonic() + budget
+    definition = replace((layer if isinstance(layer, CompiledLayer) else compile(layer)).definition, schedule=None)
+    model = DType.from_torch(dtype)
+    if model is None or not model.floating:
+        raise InputError(f"moec computes in bfloat16, float16 or float32, not {dtype}")
+    if not 0 < budget <= 86400:
+        raise InputError(f"the budget is {budget} seconds, and must be above 0 and at most a day")
+    device = default_device(device, definition.target, definition.simulate)
+    target = resolve_target(definition.target, device, definition.simulate)
+    if definition.simulate:
+        target = replace(target, model=f"simulated {target.name}")  # so that no real call takes these for measured
+    shape = definition.shape(model)
+    check_routing(routing, shape)
+    key, folder = store.Key.of(shape, target), store.user_folder()
+    own, shipped = store.read(folder, key), store.read(data_folder("schedules"), key)
+    recorded = routing if isinstance(routing, str) else tuple(map(tuple, routing.reshape(-1, shape.top_k).tolist()))
+    label = (
+        routing if isinstance(routing, str) else f"recorded {hashlib.sha256(repr(recorded).encode()).hexdigest()[:8]}"
+    )
+    setting = Setting(definition.encode(), model, target, str(device), torch.get_num_threads(), 1, recorded)
+
+    def saver(size: int) -> Callable[[store.Record], None]:
+        def save(record: store.Record) -> None:
+            store.write(folder, key, size, record)
+            call.forget()
+            if progress:
+                progress(size, record)
+
+        return save
+
+    with closing(Builders(setting.definition, model, target)) as builders, closing(Worker()) as runner:
+        sizes = buckets(tokens, device)
+        searches = [Search(replace(setting, tokens=n), shape, builders, runner, label, saver(n)) for n in sizes]
+        started = 0
+        for position, search in enumerate(searches):
+            if time.monotonic() >= end:
+                break
+            while started < min(len(searches), position + 1 + search.overlaps):
+                mine = own.get(sizes[started])
+                resumed = bool(mine and mine.routing == label and not fresh)
+                searches[started].start(mine or shipped.get(sizes[started]), resumed)
+                started += 1
+            try:
+                search.run(time.monotonic() + (end - time.monotonic()) / (len(searches) - position), end)
+            except JobError as error:
+                raise TargetError(f"cannot set up {sizes[position]} tokens for timing: {error}") from None
+            if search.record is None and search.tally.dropped and time.monotonic() < end:
+                raise TargetError(
+                    f"no schedule for {sizes[position]} tokens passed: {next(iter(search.tally.dropped))}"
+                )
+    return [
+        Tuned(size, search.record, key.file(folder), search.tally.timed, dict(search.tally.dropped))
+        for size, search in zip(sizes, searches, strict=True)
+    ]
+
+
+def buckets(tokens: int | Iterable[int] | None, device: torch.device) -> list[int]:
+    if tokens is None:
+        return [1 << n for n in range(USUAL_TOKENS[device.type].bit_length())]
+    counts = [tokens] if isinstance(tokens, int) else list(tokens)
+    if not counts or not all(isinstance(count, int) and count >= 1 for count in counts):
+        raise InputError(f"token counts must be whole numbers of at least 1, not {counts}")
+    return list(dict.fromkeys(map(bucket, counts)))
