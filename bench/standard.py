@@ -1,0 +1,103 @@
+"""The standard grid of forward bf16 workloads, most important first, and the goal of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from moec.benchmark.result import MOEC, Result, Row
+from moec.spec import LayerSpec
+
+GROUPS = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A figure that must reach a bound, or stay within it. With no value, what it needs did not run."""
+
+    name: str
+    value: float | None
+    bound: float
+    at_most: bool = False
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return f"{self.name}: not run"
+        met = self.value <= self.bound if self.at_most else self.value >= self.bound
+        sign = "≤" if self.at_most else "≥"
+        return f"{self.name} {self.value:.3g} ({sign} {self.bound:g}: {'met' if met else 'MISSED'})"
+
+
+def best_peer(result: Result) -> Row | None:
+    """The peer that moec leads by least, each held against moec in its own scope and mode."""
+    timed = [row for row in result.rows if row.side != MOEC and result.ratio(row)]
+    return min(timed, key=lambda row: result.ratio(row) or 0, default=None)
+
+
+def _seconds(result: Result) -> float:
+    own = result.own()
+    return own.times[own.mode or ""].median
+
+
+def _lead(result: Result) -> float | None:
+    peer = best_peer(result)
+    return peer and result.ratio(peer)
+
+
+def _small_decode(result: Result) -> list[Verdict]:
+    return [Verdict("lead", _lead(result), 2), Verdict("launches", result.own().launches, 3, at_most=True)]
+
+
+def _large_decode(result: Result) -> list[Verdict]:
+    assert result.rates
+    beyond_launches = (_seconds(result) - 3 * result.rates.launch) / result.work["layer"].floor(result.rates)
+    return [Verdict("less 3 launches ÷ floor", beyond_launches, 1.1, at_most=True), Verdict("lead", _lead(result), 1)]
+
+
+def _prefill(result: Result) -> list[Verdict]:
+    assert result.rates
+    work, seconds = result.work["layer"], _seconds(result)
+    if result.tokens < 32768:
+        return [Verdict("÷ floor with intermediates", seconds / work.floor(result.rates, True), 1.35, at_most=True)]
+    lead = next((result.ratio(row) for row in result.rows if row.side == "transformers-grouped_mm"), None)
+    return [Verdict("lead over grouped_mm", lead, 2), Verdict("TFLOP/s", work.flops / seconds / 1e12, 520)]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    group: str
+    spec: LayerSpec
+    tokens: tuple[int, ...]
+    goal: Callable[[Result], list[Verdict]] = lambda _: []
+
+    def toy(self) -> Case:
+        """Small enough to simulate."""
+        return replace(self, spec=self.spec.shrunk(), tokens=(1,) if self.group == "decode" else (40,))
+
+
+def _plain(group: str, tokens: tuple[int, ...], *sizes: int) -> Case:
+    return Case("x".join(map(str, sizes)), group, LayerSpec(*sizes), tokens)
+
+
+_LONG, _FEW = (32768, 4096), (1, 2, 4)
+CASES = (
+    replace(_plain("prefill", _LONG, 2048, 768, 128, 8), goal=_prefill),
+    replace(_plain("decode", _FEW, 4096, 192, 128, 8), goal=_small_decode),
+    *(
+        Case(name, "decode", LayerSpec.load(name), (1, 4, 16, 64, 256), _large_decode)
+        for name in ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3", "gpt-oss-120b")
+    ),
+    _plain("prefill", _LONG, 1536, 256, 128, 8),
+    _plain("prefill", _LONG, 4096, 512, 128, 8),
+    _plain("prefill", _LONG, 4096, 2048, 64, 4),
+    # These two are served in FP8, and stand here in bf16.
+    replace(_plain("decode", _FEW, 2048, 512, 256, 8), goal=_small_decode),
+    replace(_plain("decode", _FEW, 7168, 256, 256, 8), goal=_small_decode),
+)
+
+
+def verdicts(result: Result) -> list[Verdict]:
+    """None where moec has no time."""
+    case = next((case for case in CASES if case.name == result.layer), None)
+    return case.goal(result) if case and result.own().times else []

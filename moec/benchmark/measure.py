@@ -1,0 +1,227 @@
+"""Timing moec beside its peers: the same inputs, one process, each side checked first, and samples taken in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import importlib.metadata
+import platform
+import textwrap
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from moec.benchmark import probes
+from moec.benchmark.floors import count_work, measure_rates
+from moec.benchmark.peers import Peer
+from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
+from moec.benchmark.result import MOEC, Result, Row, Timing
+from moec.benchmark.verify import Verifier
+from moec.ir.dtype import DType
+from moec.ir.graph import Graph
+from moec.ir.interpret import interpret
+from moec.runtime import layout
+from moec.runtime.compiled import CompiledLayer
+from moec.runtime.devices import resolve_target
+from moec.scheduling.choose import choose
+from moec.scheduling.shape import bucket
+from moec.spec import LayerSpec
+from moec.tuning.timing import Sampler, Timer
+from moec.tuning.workload import Weights, Workload
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 31
+_PROFILED_CALLS = 4
+_LONGEST_NOTE = 200
+
+Calls = dict[str, list[dict[str, Tensor]]]  # the rotation, by scope
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A side that gave the right answer, ready to be timed."""
+
+    row: Row
+    calls: Sequence[Call]
+    bound: Mapping[int, Bound]  # by the identity of a call
+
+    def run(self, call: Call) -> Tensor:
+        return self.bound[id(call)].run()
+
+
+class Benchmark:
+    """One layer's sides and weights, for any number of workloads.
+
+    `seconds` is roughly how long a workload's samples take. `thorough` lets peers run their whole autotuning.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        op: CompiledLayer,
+        peers: Sequence[Peer],
+        dtype: torch.dtype,
+        device: torch.device,
+        seconds: float = 1.0,
+        thorough: bool = False,
+    ) -> None:
+        assert isinstance(op.definition.layer, LayerSpec)
+        self.name, self.op, self.seconds = name, op, seconds
+        self.setting = Setting(op.definition.layer, dtype, device, thorough)
+        self.target = resolve_target(op.definition.target, device, op.definition.simulate)
+        self._peers = []
+        for scope in ("layer", "experts"):
+            rivals = [peer for peer in peers if peer.scope == scope]
+            if rivals or scope == "layer":
+                self._peers += [Peer(MOEC, scope, "", lambda _, scope=scope: self._own(scope)), *rivals]  # type: ignore[misc]
+        self._weights = Weights()
+        self._sides: dict[Peer, Side] = {}
+
+    @torch.no_grad()
+    def measure(self, tokens: int, routing: str = "uniform") -> Result:
+        result, entrants = self.check(tokens, routing)
+        on_gpu = self.setting.device.type == "cuda"
+        timers = {"eager": Timer(self.setting.device, graphs=False), "graph": Timer(self.setting.device)}
+        samplers: list[tuple[Row, str, Sampler]] = []
+        for entrant in entrants:
+            row, first = entrant.row, entrant.bound[id(entrant.calls[0])].run
+            with _contained(row):
+                modes = ["eager"]
+                if on_gpu:
+                    row.peak_bytes = probes.peak_bytes(first)
+                    if probes.waits_for_device(first):
+                        row.notes.append("waits for the device, so no graph can hold it")
+                    else:
+                        modes.append("graph")
+                samplers += [(row, mode, timers[mode].prepare(entrant.run, entrant.calls)) for mode in modes]
+        taken = self._sample(timers["eager"], [sampler for _, _, sampler in samplers])
+        if result.rates:
+            for (row, mode, _), samples in zip(samplers, taken, strict=True):
+                row.times[mode] = Timing.of(samples)
+        if on_gpu:
+            del samplers, timers
+            torch.cuda.empty_cache()  # the graphs' memory serves nothing else until then
+        return result
+
+    @torch.no_grad()
+    def check(self, tokens: int, routing: str = "uniform") -> tuple[Result, list[Entrant]]:
+        """A result with no times yet, and the sides that may be timed."""
+        calls = self._calls(tokens, routing)
+        verifiers = {scope: Verifier(self._graph(scope), calls[scope][0]) for scope in calls}
+        rows, entrants = [], []
+        for peer in self._peers:
+            rows.append(row := Row(peer.name, peer.scope))
+            with _contained(row):
+                bound = self._bind(peer, calls[peer.scope])
+                first = bound[0]
+                out = first.run()
+                found = verifiers[peer.scope].check(out, first.route and first.route(), peer.name != MOEC)
+                row.error = min(found.worst_token, torch.finfo().max)  # JSON has no infinity
+                row.notes += first.notes
+                if found.passed:
+                    by_call = dict(zip(map(id, calls[peer.scope]), bound, strict=True))
+                    entrants.append(Entrant(row, calls[peer.scope], by_call))
+                else:
+                    row.status = "wrong"
+                    misrouted = f", and {found.misrouted} tokens are misrouted" * bool(found.misrouted)
+                    row.notes.append(f"error {found.worst_token:.1e} where {found.tolerance:.0e} is allowed{misrouted}")
+        return self._result(tokens, routing, calls, rows), entrants
+
+    @torch.no_grad()
+    def profile(self, result: Result) -> None:
+        """Add each side's kernels, on a GPU. The profiler slows later launches, so time everything first."""
+        if self.setting.device.type != "cuda":
+            return
+        calls = self._calls(result.tokens, result.routing)
+        for peer, row in zip(self._peers, result.rows, strict=True):
+            if row.status == "ok":
+                bound = self._bind(peer, calls[peer.scope][:_PROFILED_CALLS])
+                row.kernels = probes.kernels([it.run for it in bound])
+
+    def _own(self, scope: str) -> Side:
+        op = self.op
+        if scope == "experts":
+            return lambda call: Bound(lambda: op.experts(**call))
+        return lambda call: Bound(lambda: op(**call), lambda: self._route(call)[0])
+
+    def _bind(self, peer: Peer, calls: Sequence[Call]) -> list[Bound]:
+        if peer not in self._sides:
+            self._sides[peer] = peer.adapt(self.setting)
+        return [self._sides[peer](call) for call in calls]
+
+    def _graph(self, scope: str) -> Graph:
+        return self.op.definition.graph("forward" if scope == "layer" else scope)
+
+    def _route(self, call: Call) -> tuple[Tensor, ...]:
+        return tuple(self.op._run("route", {key: call[key] for key in self.op.definition.graph("route").inputs}))
+
+    def _calls(self, tokens: int, routing: str) -> Calls:
+        whole = Workload(self.op, tokens, self.setting.dtype, self.setting.device, routing, weights=self._weights).calls
+        graph, alone = self.op.definition.graph("route"), []
+        for call in whole:
+            # From the reference, so that the routing that peers are given does not rest on the kernels under test.
+            routed = interpret(graph, {key: call[key] for key in graph.inputs}, dtype=torch.float32)
+            given = call | {"ids": routed["chosen"].contiguous(), "gates": routed["gates"].contiguous()}
+            alone.append({key: given[key] for key in layout.keywords(self._graph("experts"))})
+        return {"layer": whole, "experts": alone}
+
+    def _sample(self, timer: Timer, samplers: list[Sampler]) -> list[list[float]]:
+        start = time.perf_counter()
+        first = timer.compare(samplers, 1)  # also brings the clocks up, so it does not count
+        if self.op.definition.simulate:
+            return first
+        rounds = int(self.seconds / (time.perf_counter() - start))
+        return timer.compare(samplers, min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS))
+
+    def _result(self, tokens: int, routing: str, calls: Calls, rows: list[Row]) -> Result:
+        spec, dtype, device = self.setting.spec, self.setting.dtype, self.setting.device
+        definition, model = self.op.definition, DType.from_torch(dtype)
+        assert model is not None
+        schedule, origin = choose(definition.shape(model), self.target, bucket(tokens))
+        packages = {peer.package for peer, row in zip(self._peers, rows, strict=True) if row.error is not None}
+        packages |= {MOEC, "torch", "triton" if self.target.device == "cuda" else "apache-tvm"}
+        ids = [call["ids"] for call in calls["experts"]]
+        return Result(
+            layer=self.name,
+            shape=[spec.hidden, spec.intermediate, spec.experts, spec.top_k],
+            tokens=tokens,
+            dtype=str(dtype).removeprefix("torch."),
+            routing=routing,
+            device=f"simulated {self.target.name}" if definition.simulate else _device_name(device),
+            versions=_versions(packages),
+            date=datetime.date.today().isoformat(),
+            schedule=f"{definition.schedule.family}, given" if definition.schedule else f"{schedule.family}, {origin}",
+            rates=None if definition.simulate else measure_rates(device, dtype),
+            work={scope: count_work(spec, scope, ids, dtype.itemsize) for scope in calls},
+            rows=rows,
+        )
+
+
+@contextlib.contextmanager
+def _contained(row: Row) -> Iterator[None]:
+    """Whatever goes wrong with one side becomes its row, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        kinds = {Unsupported: "unsupported", ModuleNotFoundError: "missing"}
+        row.status = kinds.get(type(error), "failed")
+        text = str(error) if type(error) in kinds else f"{type(error).__name__}: {error}"
+        row.notes.append(textwrap.shorten(text, _LONGEST_NOTE))
+
+
+def _versions(packages: set[str]) -> dict[str, str]:
+    """A peer that was unpacked by hand may have no version on record."""
+    found = (
+        it for package in sorted(packages - {""}) for it in islice(importlib.metadata.distributions(name=package), 1)
+    )
+    return {it.name: it.version for it in found}
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{model}, {torch.get_num_threads()} threads"

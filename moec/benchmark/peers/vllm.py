@@ -1,0 +1,139 @@
+"""vLLM's Triton experts, and around them the router and shared expert as its models run them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from moec.benchmark.peers.base import (
+    GPT_OSS,
+    PLAIN_SELECT,
+    SWIGLU,
+    Bound,
+    Call,
+    Setting,
+    Side,
+    Unsupported,
+    interleaved,
+)
+
+_ACTIVATIONS = {SWIGLU: "silu", GPT_OSS: "swigluoai"}
+# The hidden sizes and expert counts that have a router product of their own, for up to 16 tokens.
+_SPECIAL_ROUTERS, _SPECIAL_TOKENS = ((7168, 256), (7168, 384), (6144, 256)), 16
+
+
+def quieten() -> None:
+    """Before vLLM is imported. It logs to standard output, where JSON may be going."""
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+
+def adapt_experts(setting: Setting) -> Side:
+    setting.require("expert_bias", scope="experts", activation=tuple(_ACTIVATIONS))
+    notes = _load(setting)
+
+    def bind(call: Call) -> Bound:
+        experts, gates, ids = _experts(setting, call), call["gates"], call["ids"].int()
+        return Bound(lambda: experts(gates, ids), notes=notes)
+
+    return bind
+
+
+def adapt_layer(setting: Setting) -> Side:
+    spec = setting.spec
+    free = ["normalize", "router_bias", "expert_bias", "shared", "shared_gate"]
+    activations = (SWIGLU,) if spec.shared else tuple(_ACTIVATIONS)
+    if spec.score == "sigmoid":
+        setting.require(*free, "score", "groups", "scale", activation=activations, selection_bias=(True,))
+        if spec.group_rule and spec.group_rule[2] != 2:
+            raise Unsupported("ranks a group by its two best experts only")
+    else:
+        setting.require(*free, activation=activations, select=PLAIN_SELECT)
+    notes = _load(setting)
+    from vllm import envs
+
+    stream = torch.cuda.Stream(setting.device)
+
+    def bind(call: Call) -> Bound:
+        route, experts = _router(setting, call), _experts(setting, call)
+
+        def routed() -> Tensor:
+            return experts(*route())
+
+        def overlapped() -> Tensor:
+            main = torch.cuda.current_stream()
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                shared = _shared(call)
+            y = routed()
+            main.wait_stream(stream)
+            return y + shared
+
+        few = len(call["x"]) <= envs.VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD
+        run = routed if not spec.shared else overlapped if few else lambda: routed() + _shared(call)
+        return Bound(run, lambda: route()[1], notes)
+
+    return bind
+
+
+def _load(setting: Setting) -> tuple[str, ...]:
+    """Import vLLM, and say where its tiles come from."""
+    setting.require_gpu(torch.bfloat16, torch.float16)
+    quieten()
+    from vllm import envs
+    from vllm.model_executor.layers.fused_moe.fused_moe import get_config_file_name, get_moe_configs
+
+    sizes, folder = (setting.spec.experts, setting.spec.intermediate, None), envs.VLLM_TUNED_CONFIG_FOLDER
+    if folder and os.path.exists(os.path.join(folder, get_config_file_name(*sizes))):
+        return (f"tiles from the table in {os.path.basename(folder)}",)
+    return ("tiles from its tuned table" if get_moe_configs(*sizes) else "default tiles: it has no table for this",)
+
+
+def _experts(setting: Setting, call: Call) -> Callable[[Tensor, Tensor], Tensor]:
+    """Takes gates and ids."""
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.config import biased_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    spec = setting.spec
+
+    def first(key: str) -> Tensor:
+        return setting.pack(interleaved, call[key]) if spec.activation == GPT_OSS else call[key]
+
+    return partial(
+        fused_experts,
+        call["x"],
+        first("gate_up"),
+        call["down"],
+        activation=MoEActivation(_ACTIVATIONS[spec.activation]),
+        quant_config=biased_moe_quant_config(first("gate_up_bias"), call["down_bias"]) if spec.expert_bias else None,
+    )
+
+
+def _router(setting: Setting, call: Call) -> Callable[[], tuple[Tensor, Tensor]]:
+    """Gives gates and ids."""
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+
+    spec, x, weight = setting.spec, call["x"], call["router"]
+    logits = partial(linear, x, weight, call.get("router_bias"))
+    special = (spec.hidden, spec.experts) in _SPECIAL_ROUTERS and x.dtype == torch.bfloat16 and not spec.router_bias
+    if special and len(x) <= _SPECIAL_TOKENS:
+        logits = partial(ops.dsv3_router_gemm, x, weight, torch.float32)
+    if spec.score == "softmax":
+        return lambda: fused_topk(x, logits(), spec.top_k, spec.normalize)[:2]
+    rule = (*(spec.groups or (1, 1))[:2], spec.top_k, spec.normalize, spec.scale, call["selection_bias"])
+    return lambda: ops.grouped_topk(logits(), *rule, scoring_func=1)  # 1 is sigmoid
+
+
+def _shared(call: Call) -> Tensor:
+    x, down = call["x"], call["shared_down"]
+    activated = x.new_empty(len(x), down.shape[1])
+    torch.ops._C.silu_and_mul(activated, linear(x, call["shared_gate_up"]))
+    y = linear(activated, down)
+    return torch.sigmoid(linear(x, call["shared_gate"])) * y if "shared_gate" in call else y

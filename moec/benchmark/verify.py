@@ -1,0 +1,53 @@
+"""Checking a side before it is timed, against float64 on the side's own routing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from moec.ir import graph as g
+from moec.ir.interpret import interpret
+from moec.runtime import layout
+from moec.runtime.check import TOLERANCE, Comparison, distance, graph_inputs, misrouted
+
+_MOST_TOKENS = 256
+# Peers round logits, gates and pre-activations to the model's dtype, which moec's contract does not allow.
+_PEER_LEEWAY = 3
+# Rounding can also swap two groups of experts, which no slack on the chosen keys undoes.
+_PEER_MISROUTED_SHARE = 1 / 16
+
+
+class Verifier:
+    """Holds outputs for one call's tensors against the reference, on tokens spread evenly through the call."""
+
+    def __init__(self, graph: g.Graph, call: Mapping[str, Tensor]) -> None:
+        x = call["x"]
+        self._dtype = x.dtype
+        self._tokens = torch.linspace(0, len(x) - 1, min(len(x), _MOST_TOKENS), device=x.device).round().long()
+        sampled = {key: value[self._tokens] if layout.has_tokens(graph, key) else value for key, value in call.items()}
+        self._inputs = graph_inputs(graph, sampled)
+        self._choice = next((op for op in graph.ops if isinstance(op, g.TopK)), None)
+        self._graph = g.Graph({**graph.results, **({"keys": self._choice.operands[0]} if self._choice else {})})
+        self._references: dict[str, dict[str, Tensor]] = {}
+
+    def check(self, out: Tensor, ids: Tensor | None, peer: bool) -> Comparison:
+        """`ids` are the side's own choices, where it made any. Rounded logits reroute a few of a peer's tokens."""
+        ids = None if ids is None or self._choice is None else ids[self._tokens].long().sort().values
+        routing = "" if ids is None else str(ids.tolist())
+        if routing not in self._references:
+            self._references[routing] = interpret(self._graph, self._inputs, ids=ids)
+        reference = self._references[routing]
+        wrong = 0
+        if ids is not None and self._choice is not None:
+            keys = reference["keys"]
+            if peer:
+                slack = torch.finfo(self._dtype).eps * keys.abs().amax(-1, keepdim=True)
+                keys = keys.scatter_add(1, ids.clamp(0, keys.shape[1] - 1), slack.expand(ids.shape))
+            wrong = misrouted(self._choice, keys, ids)
+            if peer and self._choice.groups and wrong <= _PEER_MISROUTED_SHARE * len(ids):
+                wrong = 0
+        errors = distance(out[self._tokens], reference["y"]) if out.isfinite().all() else (math.inf, math.inf)
+        return Comparison(*errors, wrong, TOLERANCE[self._dtype] * (_PEER_LEEWAY if peer else 1))

@@ -1,0 +1,123 @@
+"""`moec bench`: the layer's time beside its peers' and the hardware's floor, on this machine."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moec.cli import common
+from moec.cli.check import _obstacle, _shrink, _where
+from moec.errors import InputError
+
+if TYPE_CHECKING:
+    from moec.benchmark.report import Table
+
+_TOKENS = {"cuda": [1, 4, 16, 64, 256, 1024, 4096], "cpu": [1, 4, 16, 64], "simulated": [1, 16]}
+
+Peers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--peers",
+        metavar="NAMES",
+        help="With commas between: transformers, vllm, vllm-experts, liger, triton_kernels and monomoe, which are the "
+        "default; transformers-compiled and sonicmoe, which are slow to start; all; or none.",
+    ),
+]
+Routings = Annotated[
+    list[str] | None,
+    typer.Option("--routing", metavar="NAME", help="uniform, the default, or skewed; may be repeated."),
+]
+Thorough = Annotated[
+    bool, typer.Option("--thorough", help="Let peers run their whole autotuning, which takes minutes.")
+]
+Plot = Annotated[
+    Path | None, typer.Option("--plot", metavar="FILE", help="Draw time against token count: .png, .svg or .pdf.")
+]
+
+
+def bench(
+    spec: common.Spec,
+    layer: common.Layer = None,
+    target: common.TargetName = "auto",
+    backend: common.Backend = "auto",
+    tokens: common.TokenCounts = None,
+    dtype: common.DTypeName = "bf16",
+    peers: Peers = None,
+    routing: Routings = None,
+    thorough: Thorough = False,
+    plot: Plot = None,
+    as_json: common.Json = False,
+) -> None:
+    """Time the layer beside its peers and the hardware's floor.
+
+    Every side gets the same inputs, and is checked before it is timed. A GPU target with no GPU is simulated, which
+    checks outputs and gives no time.
+    """
+    given, model = common.load_layer(spec, layer), common.load_dtype(dtype)
+    chosen, simulate = _where(target, backend)
+
+    import torch
+
+    from moec.benchmark import report
+    from moec.benchmark.measure import Benchmark
+    from moec.benchmark.peers import select
+    from moec.benchmark.result import MOEC
+    from moec.runtime.compiled import compile
+    from moec.runtime.definition import Definition
+    from moec.spec import LayerSpec
+    from moec.tuning.workload import check_routing
+
+    if not isinstance(given, LayerSpec):
+        raise InputError(f"{spec}: peers and floors need a spec, and this is a graph")
+    rivals, routings = select(peers or []), list(dict.fromkeys(routing or ["uniform"]))
+    for name in routings:
+        check_routing(name, Definition(given).shape(model))
+    if plot:
+        _check_plot(plot, simulate)
+    device = torch.device("cpu" if simulate else chosen.device)
+    counts = sorted(set(tokens or _TOKENS["simulated" if simulate else device.type]))
+    if obstacle := _obstacle(Definition(given), model, max(counts), device.type, simulate):
+        if not simulate:
+            raise InputError(f"{spec} at {max(counts)} tokens {obstacle}")
+        given, spec = _shrink(given, obstacle)[0], f"{spec}, shrunk"
+
+    op = compile(given, chosen.name, backend, simulate)
+    benchmark = Benchmark(spec, op, rivals, model.to_torch(), device, thorough=thorough)
+    results = [benchmark.measure(count, name) for name in routings for count in counts]
+    for result in results:
+        benchmark.profile(result)
+
+    if as_json:
+        common.print_json({"results": [result.to_dict() for result in results]})
+    else:
+        print(f"{spec}, {model.name}. {report.provenance(results[0])}")
+        for result in results:
+            print(f"\n{report.heading(result)}")
+            _print(report.sides(result))
+            _print(report.kernels(result))
+        _print(report.notes(results))
+    if broken := [row for result in results for row in result.rows if row.side == MOEC and row.status != "ok"]:
+        typer.echo(f"moec: its own layer was not timed: {broken[0].notes[-1]}", err=True)
+        raise typer.Exit(1)
+    if plot:
+        from moec.benchmark.plot import plot as draw
+
+        draw(results, plot)
+
+
+def _check_plot(path: Path, simulate: bool) -> None:
+    """Before the minutes of measuring."""
+    if simulate:
+        raise InputError("a simulation has no times to plot")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{path}: a plot is a .png, .svg or .pdf file")
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: there is no folder {path.parent}")
+
+
+def _print(table: Table) -> None:
+    if table.rows:
+        print()
+        common.print_table(table.headers, table.rows)
