@@ -52,6 +52,13 @@ def tile(program: Program[Kernel], schedule: Schedule, target: Target) -> Progra
     return Program(program.inputs, program.outputs, kernels, program.max_tokens)
 
 
+def block_size(axis: Axis, tiling: Tiling) -> int:
+    if axis.role in (Role.unit, Role.whole):
+        return 1 if axis.role == Role.unit else power_of_two(axis.limit)
+    wanted = getattr(tiling, axis.role)
+    return min(wanted, max(power_of_two(axis.limit), MATRIX_SIDE if wanted >= MATRIX_SIDE else 1))
+
+
 @dataclass(frozen=True)
 class _Cut:
     """An axis within one block."""
@@ -118,10 +125,7 @@ class _Scope:
         return scope
 
     def size(self, axis: Axis) -> int:
-        if axis.role in (Role.unit, Role.whole):
-            return 1 if axis.role == Role.unit else power_of_two(axis.limit)
-        wanted = getattr(self.tiling, axis.role)
-        return min(wanted, max(power_of_two(axis.limit), MATRIX_SIDE if wanted >= MATRIX_SIDE else 1))
+        return block_size(axis, self.tiling)
 
     def lane(self, axis: Axis, counted: bool) -> Lane:
         # A count varies slowest, so that each thread keeps its own tally. Other sums follow their operands' rows.

@@ -58,19 +58,21 @@ def audit_binary(binary: Binary) -> Audit:
     return Audit(**fields | {"matrix_instructions": tuple(fields["matrix_instructions"])})
 
 
-def disassemble(binary: Binary) -> str:
+def disassemble(binary: Binary, sass: bool = True) -> str:
     """The kernel's resource usage and SASS. Its TTGIR is `binary.ttgir`."""
     with LANGUAGE_LOCK:  # Triton's modules import each other, so two threads must not begin at once
         from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(binary.cubin)
-        listing = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True)
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", *["-sass"] * sass, file.name]
+        listing = subprocess.check_output(command, text=True)
     return re.sub(r"\s*/\* 0x[0-9a-f]{16} \*/", "", listing)
 
 
 def _measure(binary: Binary) -> dict[str, Any]:
-    sass = disassemble(binary)
+    # Disassembly is slow, and a kernel with no product and no asynchronous copy has nothing in its SASS to count.
+    sass = disassemble(binary, sass=bool(re.search(r"dot |async_\w*copy", binary.ttgir)))
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", sass))
     loops = _main_loops(binary.ttgir)
     steps = _k_steps(sass)
