@@ -80,11 +80,16 @@ def check(
 
 def _where(name: str, backend: str) -> tuple[Target, bool]:
     """The target, and whether it has to be simulated."""
+    import torch
+
     from moec.ir.target import load_target, targets
+    from moec.runtime.devices import resolve_target
 
     if name != "auto":
         target = load_target(name)
-        return target, target.device != "cpu" and common.local_gpu() is None
+        if target.device != "cpu" and common.local_gpu() is None:
+            return target, True
+        return resolve_target(name, torch.device(target.device), False), False
     if gpu := common.local_gpu():
         return gpu, False
     native = [target for target in targets().values() if target.device == "cpu" and backend in ("auto", target.backend)]

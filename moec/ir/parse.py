@@ -115,7 +115,7 @@ def _grammar() -> pp.ParserElement:
     declared = pp.Group((tensor | pp.Group(word)).set_name("a type"))
 
     # An expression is a flat list of operands and symbols, so that each bracket costs one level of recursion.
-    chain = pp.Forward().set_name("an expression")
+    chain = pp.Forward()
     expression = pp.Group(chain)
     number = pp.Regex(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
     applied = word("function") + skip("(") - pp.Group(listed(expression))("arguments") - skip(")")

@@ -1,0 +1,55 @@
+"""Where tests run, and where their kernels are cached."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from machines import GPU, HAS_HOPPER, MACHINES, SIMULATED
+
+from moec.ir.schedule import FAMILIES
+
+# Never the user's own cache, though a GPU run may name one to share with its other stages.
+if not (HAS_HOPPER and os.environ.get("MOEC_CACHE_DIR")):
+    os.environ["MOEC_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "moec")
+# Nor the user's tuned schedules, which would change what is tested.
+_SCHEDULES = tempfile.TemporaryDirectory()
+os.environ["MOEC_SCHEDULE_DIR"] = _SCHEDULES.name
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+def _in_use(machine):
+    # In this mode `torch.empty` gives NaN, so outputs and scratch start dirty. The simulator poisons its own.
+    if not machine.simulate:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    yield machine
+    if not machine.simulate:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=[pytest.param(m, id=m.name, marks=[pytest.mark.gpu] * (m is GPU)) for m in MACHINES])
+def machine(request):
+    """Each way that kernels run: simulated, on the CPU, and on a GPU."""
+    yield from _in_use(request.param)
+
+
+@pytest.fixture(params=[pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)])
+def gpu(request):
+    yield from _in_use(request.param)
+
+
+@pytest.fixture
+def simulated():
+    """For behaviour above the back ends, which one machine is enough to show."""
+    return SIMULATED
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
