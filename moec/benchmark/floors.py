@@ -14,7 +14,7 @@ from moec.spec import LayerSpec
 from moec.tuning.timing import Timer
 
 # The bytes of a copy and the side of a product that are large enough to reach a device's rates.
-_PROBES = {"cuda": (2**30, 8192), "cpu": (2**28, 1536)}
+_PROBES = {"cuda": (2**30, 8192), "cpu": (2**28, 768)}
 _ROUNDS = 7
 
 
@@ -44,10 +44,16 @@ def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
     size, side = _PROBES[device.type]
     source = torch.randn(size // 4, device=device)
     copy = torch.empty_like(source)
-    a, b, product = torch.randn(3, side, side, dtype=dtype, device=device)
+
+    def product_rate(kind: torch.dtype) -> float:
+        a, b, product = torch.randn(3, side, side, dtype=kind, device=device)
+        return 2 * side**3 / seconds(lambda: torch.mm(a, b.T, out=product))
+
+    # A CPU with no 16-bit products is many times faster on widened operands.
+    kinds = {dtype, torch.float32} if device.type == "cpu" else {dtype}
     return Rates(
-        # A graph runs `copy_` on the copy engines, and a kernel is what the layer's bytes move through.
+        # Not `copy_`, which a graph may hand to the copy engines: a layer's bytes move through a kernel.
         bandwidth=2 * size / seconds(lambda: torch.neg(source, out=copy)),
-        flops=2 * side**3 / seconds(lambda: torch.mm(a, b.T, out=product)),
+        flops=max(map(product_rate, kinds)),
         launch=seconds(lambda: torch.cuda._sleep(0)) if device.type == "cuda" else 0.0,
     )

@@ -10,6 +10,7 @@ import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import torch
@@ -72,11 +73,8 @@ class Benchmark:
         self.name, self.op, self.seconds = name, op, seconds
         self.setting = Setting(op.definition.layer, dtype, device, thorough)
         self.target = resolve_target(op.definition.target, device, op.definition.simulate)
-        self._peers = []
-        for scope in ("layer", "experts"):
-            rivals = [peer for peer in peers if peer.scope == scope]
-            if rivals or scope == "layer":
-                self._peers += [Peer(MOEC, scope, "", lambda _, scope=scope: self._own(scope)), *rivals]  # type: ignore[misc]
+        whole, alone = (Peer(MOEC, scope, MOEC, partial(self._own, scope)) for scope in ("layer", "experts"))
+        self._peers = {(peer.name, peer.scope): peer for peer in (whole, *peers, alone)}
         self._weights = Weights()
         self._sides: dict[Peer, Side] = {}
 
@@ -111,8 +109,11 @@ class Benchmark:
         """A result with no times yet, and the sides that may be timed."""
         calls = self._calls(tokens, routing)
         verifiers = {scope: Verifier(self._graph(scope), calls[scope][0]) for scope in calls}
-        rows, entrants = [], []
-        for peer in self._peers:
+        rows: list[Row] = []
+        entrants: list[Entrant] = []
+        for peer in self._peers.values():
+            if (peer.name, peer.scope) == (MOEC, "experts") and all(it.row.scope == "layer" for it in entrants):
+                continue  # nothing to set beside it
             rows.append(row := Row(peer.name, peer.scope))
             with _contained(row):
                 bound = self._bind(peer, calls[peer.scope])
@@ -136,12 +137,12 @@ class Benchmark:
         if self.setting.device.type != "cuda":
             return
         calls = self._calls(result.tokens, result.routing)
-        for peer, row in zip(self._peers, result.rows, strict=True):
+        for row in result.rows:
             if row.status == "ok":
-                bound = self._bind(peer, calls[peer.scope][:_PROFILED_CALLS])
+                bound = self._bind(self._peers[row.side, row.scope], calls[row.scope][:_PROFILED_CALLS])
                 row.kernels = probes.kernels([it.run for it in bound])
 
-    def _own(self, scope: str) -> Side:
+    def _own(self, scope: str, _: Setting) -> Side:
         op = self.op
         if scope == "experts":
             return lambda call: Bound(lambda: op.experts(**call))
@@ -181,8 +182,8 @@ class Benchmark:
         definition, model = self.op.definition, DType.from_torch(dtype)
         assert model is not None
         schedule, origin = choose(definition.shape(model), self.target, bucket(tokens))
-        packages = {peer.package for peer, row in zip(self._peers, rows, strict=True) if row.error is not None}
-        packages |= {MOEC, "torch", "triton" if self.target.device == "cuda" else "apache-tvm"}
+        packages = {self._peers[row.side, row.scope].package for row in rows if row.error is not None}
+        packages |= {"torch", "triton" if self.target.device == "cuda" else "apache-tvm"}
         ids = [call["ids"] for call in calls["experts"]]
         return Result(
             layer=self.name,
@@ -214,9 +215,7 @@ def _contained(row: Row) -> Iterator[None]:
 
 def _versions(packages: set[str]) -> dict[str, str]:
     """A peer that was unpacked by hand may have no version on record."""
-    found = (
-        it for package in sorted(packages - {""}) for it in islice(importlib.metadata.distributions(name=package), 1)
-    )
+    found = (it for package in sorted(packages) for it in islice(importlib.metadata.distributions(name=package), 1))
     return {it.name: it.version for it in found}
 
 

@@ -60,5 +60,5 @@ def _draw(panel: Any, results: Sequence[Result], scope: str, mode: str) -> None:
     panel.set_xticks(counts, [f"{count:,}" for count in counts])
     panel.set_xticks([], minor=True)
     panel.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-    panel.yaxis.set_major_formatter("{x:,.6g}")
+    panel.yaxis.set_major_formatter("{x:,.10g}")
     panel.grid(alpha=0.25)

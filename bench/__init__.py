@@ -1,0 +1,1 @@
+"""The standard benchmark grid. Run its modules from the checkout."""
