@@ -43,9 +43,15 @@ class Code:
 
     def array(self, name: str, dtype: str, size: int) -> Memory:
         """On the stack, so each thread has its own. LLVM keeps in registers what only constants index."""
-        memory = tirx.decl_buffer((size,), dtype, name, data_alignment=LINE_BYTES, layout=None)
+        memory = tirx.decl_buffer((size,), dtype, name, layout=None)
         self.arrays.append(tirx.AllocBuffer(memory))
         return memory
+
+    def aligned_array(self, name: str, dtype: str, size: int) -> Memory:
+        """One that starts a cache line. TVM aligns the stack to 16 bytes at most."""
+        room = self.array(f"{name}_room", dtype, size + LINE_BYTES)
+        address = tirx.reinterpret("int64", tirx.address_of(load(room, 0)))
+        return self.view(name, dtype, (address + (LINE_BYTES - 1)) & index(-LINE_BYTES))
 
     def view(self, name: str, dtype: str, address: Value) -> Memory:
         """The caller's memory. TVM assumes no more than its elements' alignment."""
@@ -59,6 +65,12 @@ class Code:
         var = tirx.Var(name, value.ty)
         self.statements.append(tirx.Bind(var, value))
         return var
+
+    def opaque(self, name: str, value: Value) -> Value:
+        """TVM's analyser expands a name into its definition, in time that is exponential in a chain of selections."""
+        cell = self.array(name, type_of(value), 1)
+        self.store(cell, 0, value)
+        return load(cell, 0)
 
     def store(self, memory: Memory, at: Value, value: Value, width: int = 1) -> None:
         self.statements.append(tirx.BufferStore(memory, value, [_span(at, width)]))

@@ -19,7 +19,7 @@ from moec.backends.tvm.multiply import Left, Right, multiply, padded_columns
 from moec.backends.tvm.products import Product, stride_along
 from moec.backends.tvm.scalars import apply, convert, type_name
 from moec.ir import tile as t
-from moec.ir.dtype import BOOL, F32, DType
+from moec.ir.dtype import BOOL, F32, I32, DType
 from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, cast, substitute, terms
 from moec.ir.kernel import TOKENS, Buffer, Load, Store, identity
 from moec.ir.tile import Lane, lanes
@@ -53,7 +53,7 @@ def emit(kernel: t.TileKernel, name: str, buffers: Sequence[Buffer], form: Form)
         emitter.body(kernel.body)
     body = code.finish()
     if form.pair_dot:
-        body = tirx.AttrStmt(0, "pragma_import_llvm", tirx.StringImm(form.pair_dot), body)
+        body = tirx.AttrStmt(0, "pragma_import_llvm", form.pair_dot, body)
     return tirx.PrimFunc([frame], body).with_attr("global_symbol", name)
 
 
@@ -254,7 +254,8 @@ class _Emitter:
             return convert(self.code, args[0], value.args[0].dtype, value.dtype)
         if op == "bitcast":
             return tirx.reinterpret(type_name(value.dtype), args[0])
-        return apply(self.code, op, value.args[-1].dtype, *args)
+        result = apply(self.code, op, value.args[-1].dtype, *args)
+        return self.code.opaque("selected", result) if op == "where" and value.dtype == I32 else result
 
 
 def _multiplied(dot: Expr) -> Expr:

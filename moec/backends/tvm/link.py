@@ -85,7 +85,8 @@ def link(binary: bytes, entry: str, resolve: Callable[[str], int]) -> tuple[byte
                 if (machine, kind) not in _PATCHES:
                     raise TargetError(f"moec cannot load {entry}: ELF machine {machine} has relocation type {kind}")
                 place = starts[section.info] + at
-                word = _PATCHES[machine, kind](*struct.unpack_from("<I", image, place), offsets[symbol] + addend, place)
+                (word,) = struct.unpack_from("<I", image, place)
+                word = _PATCHES[machine, kind](word, offsets[symbol] + addend, place)
                 struct.pack_into("<I", image, place, word & 0xFFFFFFFF)
     return bytes(image), named[entry]
 

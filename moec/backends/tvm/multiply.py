@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
-from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load
+from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, type_of
 from moec.backends.tvm.forms import Form
 from moec.backends.tvm.scalars import multiply_add, type_name, widen
 from moec.ir.dtype import BF16, F32, DType
 
-GROUP = 4  # accumulators in each row of a micro-kernel
-_PACKED_VALUES = 2**16  # bounds the stack, whatever the schedule
+_GROUP = 4  # accumulators in each row of a micro-kernel
+_PREFETCH_BYTES = 512
+_PACKED_VALUES = 2**17  # bounds the stack, whatever the schedule
 _PANEL_DEPTH = 32
+_DEPTHS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -44,22 +49,26 @@ class Right(Factor):
 
 def padded_columns(columns: int, form: Form) -> int:
     """The row length that a result needs, since micro-kernels write whole groups."""
-    return _round_up(columns, GROUP * form.width)
+    return _round_up(columns, _GROUP * form.width)
 
 
 def multiply(code: Code, form: Form, left: Left, right: Right, depth: int, chunk: int, out: Memory, at: Value) -> None:
     """Add the product to the rows that begin at `at` in `out`."""
-    product = _Product(code, form, left, right, out, at)
     step = LINE_BYTES // right.dtype.size
     whole = depth // step * step if right.stride == 1 else 0
     if whole:
-        product.along_depth(whole, min(whole, max(step, min(chunk, _PACKED_VALUES // left.most))))
+        chunk = min(whole, max(step, min(chunk, _PACKED_VALUES // left.most)))
+        _AlongDepth(code, form, left, right, out, at).run(whole, chunk)
     if whole < depth:
-        product.along_columns(whole, depth)
+        _AlongColumns(code, form, left, right, out, at).run(whole, depth)
 
 
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def _quotient(size: Value, divisor: int) -> Value:
+    return size // divisor if isinstance(size, int) else tirx.truncdiv(size, divisor)
 
 
 def _four_sums(code: Code, vectors: list[Value], width: int) -> Value:
@@ -79,136 +88,244 @@ def _four_sums(code: Code, vectors: list[Value], width: int) -> Value:
 
 
 class _Product:
+    few_rows: int  # up to this many, reading the right factor costs more than the arithmetic
+
     def __init__(self, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value) -> None:
         self.code, self.form, self.left, self.right, self.out, self.at = code, form, left, right, out, at
         self.width, self.out_row = form.width, padded_columns(right.most, form)
-        self.height = min(form.rows, left.most)
-        self.sums = code.array("sums", f"float32x{self.width}", self.height * GROUP)
+        self.sums = code.array("sums", f"float32x{self.width}", form.rows * _GROUP)
 
-    def chunks(self, start: int, stop: int, size: int) -> Iterator[tuple[Value, Value]]:
-        """Emits a loop, and gives its body each chunk's start and length."""
+    @contextmanager
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[None]:
+        """A loop over the depth. Within it, `first` and `length` give the chunk."""
         with self.code.loop("chunk", -(-(stop - start) // size)) as chunk:
-            first = self.code.let("first", chunk * size + start)
-            yield first, size if (stop - start) % size == 0 else self.code.let("length", tirx.min(stop - first, size))
+            self.first = self.code.let("first", chunk * size + start)
+            even = (stop - start) % size == 0
+            self.length = size if even else self.code.let("length", tirx.min(stop - self.first, size))
+            yield
 
-    def row_groups(self) -> Iterator[tuple[Value, int]]:
+    def by_row_count(self, few: Callable[[], None], many: Callable[[], None]) -> None:
+        with self.code.when(self.left.count <= self.few_rows):
+            few()
+        if self.left.most > self.few_rows:
+            with self.code.when(self.left.count > self.few_rows):
+                many()
+
+    def row_groups(self, height: int) -> Iterator[tuple[Value, int]]:
         """Emits a body for each height that a group can have, and gives it the group's first row and that height."""
-        code, count, height = self.code, self.left.count, self.height
-        whole = code.let("groups", tirx.truncdiv(count, height))
-        with code.loop("group", whole) as group:
+        code, count, height = self.code, self.left.count, min(height, self.left.most)
+        whole = code.let("whole", _quotient(count, height))
+        with code.loop("rows", whole) as group:
             yield code.let("top", group * height), height
         for rest in range(1, height):
             with code.when(tirx.EQ(count - whole * height, index(rest))):
                 yield code.let("top", whole * height), rest
 
-    def pack_left(
-        self, packed: Memory, row_length: int, steps: Value, width: int, read: Callable[[Value, Value], Value]
-    ) -> None:
-        """Gather the rows into `packed`. `read` takes a row's start and a depth, and gives `width` values."""
-        code = self.code
-        with code.loop("row", self.left.count) as row:
-            readable, start = self.left.locate(row)
-            with code.loop("step", steps) as step:
-                code.store(packed, row * row_length + step * width, read(start, step * width, readable), width)
+    def pack_left(self, packed: Memory, row_length: int, span: int, arrange: Callable[[Value], Value]) -> None:
+        """Gather the chunk of each row into `packed`, `span` values at a time."""
+        code, left = self.code, self.left
+        with code.loop("row", left.count) as row:
+            readable, start = left.locate(row)
+            with code.loop("step", _quotient(self.length, span)) as step:
+                stored = left.read(start, self.first + step * span, span)
+                stored = tirx.if_then_else(readable, stored, tirx.const(0, type_name(left.dtype)))
+                code.store(packed, row * row_length + step * span, arrange(stored), span)
 
-    def add_products(self, lefts: list[Value], right: Callable[[int], Value], add: Callable[..., Value]) -> None:
+    def add_products(self, lefts: list[Value], rights: list[Value]) -> None:
         """One step of a micro-kernel. It holds the left operands and one right one, so the sums stay in registers."""
         lefts = [self.code.let("left", value) for value in lefts]
-        for column in range(GROUP):
-            operand = self.code.let("right", right(column))
+        for column, operand in enumerate(rights):
+            operand = self.code.let("right", operand)
             for row, value in enumerate(lefts):
-                slot = row * GROUP + column
-                self.code.store(self.sums, slot, add(value, operand, load(self.sums, slot)))
+                total = load(self.sums, row * _GROUP + column)
+                if type_of(value) == type_of(total):
+                    total = multiply_add(value, operand, total)
+                else:
+                    total = tirx.call_pure_extern(type_of(total), "pair_dot", total, value, operand)
+                self.code.store(self.sums, row * _GROUP + column, total)
 
-    def along_depth(self, depth: int, chunk: int) -> None:
-        """For columns that are contiguous: a vector holds neighbouring depths, and is summed across at the end."""
-        code, left, right, width = self.code, self.left, self.right, self.width
-        paired = bool(self.form.pair_dot) and left.dtype == right.dtype == BF16
+    def place(self, row: Value) -> Value:
+        return self.at + row * self.out_row
+
+
+class _AlongDepth(_Product):
+    """For contiguous columns: a vector holds neighbouring depths, and is summed across at the end."""
+
+    few_rows = 8
+
+    def run(self, depth: int, chunk: int) -> None:
+        code, left, right = self.code, self.left, self.right
+        self.paired = bool(self.form.pair_dot) and left.dtype == right.dtype == BF16
         # Two bf16 values share a 32-bit lane, and a shift and a mask part them. The left factor is packed to match.
-        split = right.dtype == BF16 and not paired
-        span, step = width * (2 if right.dtype == BF16 else 1), LINE_BYTES // right.dtype.size
-        row_length = chunk + LINE_BYTES  # keeps rows out of each other's cache sets
-        packed = code.array("packed", type_name(BF16 if paired else F32), left.most * row_length)
+        self.parted = right.dtype == BF16 and not self.paired
+        self.span = self.width * (2 if right.dtype == BF16 else 1)
+        self.step = LINE_BYTES // right.dtype.size
+        self.row_length = chunk + LINE_BYTES  # keeps rows out of each other's cache sets
+        self.packed = code.aligned_array("packed", type_name(BF16 if self.paired else F32), left.most * self.row_length)
+        self.groups = code.let("groups", _quotient(right.count + (_GROUP - 1), _GROUP))
+        with self.chunks(0, depth, chunk):
+            self.pack_left(self.packed, self.row_length, self.span, self.arranged)
+            self.by_row_count(self.stream, self.reuse)
 
-        def operand(start: Value, at: Value, half: int) -> Value:
-            stored = right.read(start, at, span)
-            if not split:
-                return stored if paired else widen(stored, right.dtype)
-            pairs = tirx.reinterpret(f"uint32x{width}", stored)
-            bits = pairs & tirx.const(0xFFFF0000, "uint32") if half else pairs << tirx.const(16, "uint32")
-            return tirx.reinterpret(f"float32x{width}", bits)
+    def arranged(self, stored: Value) -> Value:
+        values = stored if self.paired else widen(stored, self.left.dtype)
+        return tirx.Shuffle([values], [*range(0, self.span, 2), *range(1, self.span, 2)]) if self.parted else values
 
-        def pair_dot(a: Value, b: Value, total: Value) -> Value:
-            return tirx.call_pure_extern(f"float32x{width}", "pair_dot", total, a, b)
+    def operands(self, start: Value, at: Value) -> list[Value]:
+        """The vectors that one span of a column gives."""
+        stored = self.right.read(start, at, self.span)
+        if not self.parted:
+            return [stored if self.paired else widen(stored, self.right.dtype)]
+        pairs = tirx.reinterpret(f"uint32x{self.width}", stored)
+        halves = pairs << tirx.const(16, "uint32"), pairs & tirx.const(0xFFFF0000, "uint32")
+        return [tirx.reinterpret(f"float32x{self.width}", half) for half in halves]
 
-        for first, length in self.chunks(0, depth, chunk):
+    def starts(self, columns: list[Value]) -> list[Value]:
+        """Past the last column, a group reads that one again."""
+        right = self.right
+        return [
+            self.code.let("start", right.start + self.first + tirx.min(column, right.count - 1) * right.spacing)
+            for column in columns
+        ]
 
-            def read(start: Value, at: Value, readable: Value, first: Value = first) -> Value:
-                stored = _guarded(readable, left.read(start, first + at, span))
-                values = stored if paired else widen(stored, left.dtype)
-                return tirx.Shuffle([values], [*range(0, span, 2), *range(1, span, 2)]) if split else values
+    def sweep(
+        self,
+        top: Value,
+        height: int,
+        columns: Sequence[Callable[[Value], list[Value]]],
+        upcoming: list[Value],
+        pace: Value,
+    ) -> Iterator[tuple[Value, Value]]:
+        """The micro-kernel, which gives each row's place in the result and its four sums.
 
-            self.pack_left(packed, row_length, _quotient(length, span), span, read)
-            with code.loop("columns", _quotient(right.count + (GROUP - 1), GROUP)) as group:
-                # Past the last column, a group reads that one again.
-                columns = [tirx.min(group * GROUP + column, right.count - 1) for column in range(GROUP)]
-                starts = [code.let("start", right.start + first + column * right.spacing) for column in columns]
-                for top, height in self.row_groups():
-                    for slot in range(height * GROUP):
-                        code.store(self.sums, slot, tirx.Broadcast(tirx.const(0, "float32"), width))
-                    with code.loop("line", _quotient(length, step)) as line:
-                        for start in starts:
-                            code.prefetch(right.memory, start + line * step + GROUP * right.spacing)
-                        for offset in range(0, step, span):
-                            at = line * step + offset
-                            for half in range(2 if split else 1):
-                                rows = [(top + row) * row_length + at + half * width for row in range(height)]
-                                self.add_products(
-                                    [load(packed, row, span if paired else width) for row in rows],
-                                    lambda column, at=at, half=half, starts=starts: operand(starts[column], at, half),
-                                    pair_dot if paired else multiply_add,
-                                )
-                    for row in range(height):
-                        sums = _four_sums(code, [load(self.sums, row * GROUP + n) for n in range(GROUP)], width)
-                        place = code.let("place", self.at + (top + row) * self.out_row + group * GROUP)
-                        code.store(self.out, place, load(self.out, place, GROUP) + sums, GROUP)
+        Meanwhile it prefetches from each of `upcoming`, `pace` elements for each cache line that it reads.
+        """
+        code, width = self.code, self.width
+        for slot in range(height * _GROUP):
+            code.store(self.sums, slot, tirx.Broadcast(tirx.const(0, "float32"), width))
+        with code.loop("line", _quotient(self.length, self.step)) as line:
+            for start in upcoming:
+                code.prefetch(self.right.memory, start + line * pace)
+            for offset in range(0, self.step, self.span):
+                at = line * self.step + offset
+                for half, rights in enumerate(zip(*(column(at) for column in columns), strict=True)):
+                    rows = [(top + row) * self.row_length + at + half * width for row in range(height)]
+                    lefts = [load(self.packed, row, self.span if self.paired else width) for row in rows]
+                    self.add_products(lefts, list(rights))
+        for row in range(height):
+            sums = _four_sums(code, [load(self.sums, row * _GROUP + n) for n in range(_GROUP)], width)
+            yield code.let("place", self.place(top + row)), sums
 
-    def along_columns(self, start: int, stop: int) -> None:
-        """For any strides: a thin panel of the right factor is widened into the cache, and a vector holds columns."""
-        code, left, right, width = self.code, self.left, self.right, self.width
-        size = min(_PANEL_DEPTH, stop - start)
-        packed = code.array("packed", "float32", left.most * size)
-        panel = code.array("panel", "float32", size * self.out_row)
-        for first, length in self.chunks(start, stop, size):
+    def stream(self) -> None:
+        """For few rows. A group's columns lie far apart, so that memory sees four long streams and not many short."""
+        code = self.code
+        with code.loop("columns", self.groups) as group:
+            columns = [group + n * self.groups for n in range(_GROUP)]
+            starts = self.starts(columns)
+            readers = [partial(self.operands, start) for start in starts]
+            upcoming = [start + _PREFETCH_BYTES // self.right.dtype.size for start in starts]
+            # Parting takes registers of its own.
+            for top, height in self.row_groups(self.form.rows - self.parted):
+                for place, sums in self.sweep(top, height, readers, upcoming, self.step):
+                    for n, column in enumerate(columns):
+                        code.store(self.out, place + column, load(self.out, place + column) + tirx.Shuffle([sums], [n]))
 
-            def read(start: Value, at: Value, readable: Value, first: Value = first) -> Value:
-                return widen(_guarded(readable, left.read(start, first + at)), left.dtype)
+    def reuse(self) -> None:
+        """For many rows. They all pass over a group of columns while it is in the cache, and fetch the next one."""
+        code, right, rows = self.code, self.right, self.form.rows
+        sweeps = _quotient(self.left.count + (rows - 1), rows)
+        pace = code.let("pace", tirx.truncdiv(sweeps + (self.step - 1), sweeps))
+        with code.loop("columns", self.groups) as group:
+            starts = self.starts([group * _GROUP + n for n in range(_GROUP)])
+            readers = self.widened(starts) if self.parted else [partial(self.operands, start) for start in starts]
+            for top, height in self.row_groups(rows):
+                fetched = _quotient(top, rows) * _quotient(self.length, self.step) * pace
+                upcoming = [start + _GROUP * right.spacing + fetched for start in starts]
+                for place, sums in self.sweep(top, height, readers, upcoming, pace):
+                    place += group * _GROUP
+                    code.store(self.out, place, load(self.out, place, _GROUP) + sums, _GROUP)
 
-            self.pack_left(packed, size, length, 1, read)
-            with code.loop("depth", length) as depth, code.loop("column", right.count) as column:
-                value = right.read(right.start + column * right.spacing, first + depth)
-                code.store(panel, depth * self.out_row + column, widen(value, right.dtype))
-            with code.loop("columns", _quotient(right.count + (GROUP * width - 1), GROUP * width)) as group:
-                columns = [(group * GROUP + column) * width for column in range(GROUP)]
-                for top, height in self.row_groups():
-                    places = [self.at + (top + row) * self.out_row + at for row in range(height) for at in columns]
-                    for slot, place in enumerate(places):
-                        code.store(self.sums, slot, load(self.out, place, width))
-                    with code.loop("depth", length) as depth:
-                        self.add_products(
-                            [tirx.Broadcast(load(packed, (top + row) * size + depth), width) for row in range(height)],
-                            lambda n, depth=depth, columns=columns: load(
-                                panel, depth * self.out_row + columns[n], width
-                            ),
-                            multiply_add,
-                        )
-                    for slot, place in enumerate(places):
-                        code.store(self.out, place, load(self.sums, slot), width)
+    def widened(self, starts: list[Value]) -> list[Callable[[Value], list[Value]]]:
+        """Part the columns once for all rows, and give a way to read each."""
+        code, width = self.code, self.width
+        panel = code.aligned_array("panel", "float32", _GROUP * self.row_length)
+
+        def places(column: int, at: Value) -> list[Value]:
+            return [at * _GROUP + (half * _GROUP + column) * width for half in (0, 1)]
+
+        with code.loop("step", _quotient(self.length, self.span)) as step:
+            at = step * self.span
+            for column, start in enumerate(starts):
+                for place, vector in zip(places(column, at), self.operands(start, at), strict=True):
+                    code.store(panel, place, vector, width)
+
+        def read(column: int, at: Value) -> list[Value]:
+            return [load(panel, place, width) for place in places(column, at)]
+
+        return [partial(read, column) for column in range(_GROUP)]
 
 
-def _quotient(size: Value, divisor: int) -> Value:
-    return size // divisor if isinstance(size, int) else tirx.truncdiv(size, divisor)
+class _AlongColumns(_Product):
+    """For any strides: a vector holds neighbouring columns."""
 
+    few_rows = 2
 
-def _guarded(readable: Value, value: Value) -> Value:
-    return tirx.if_then_else(readable, value, tirx.const(0, str(value.ty.dtype).partition("x")[0]))
+    def run(self, start: int, stop: int) -> None:
+        code, left = self.code, self.left
+        self.size = min(_PANEL_DEPTH, stop - start)
+        self.packed = code.array("packed", "float32", left.most * self.size)
+        with self.chunks(start, stop, self.size):
+            self.pack_left(self.packed, self.size, 1, partial(widen, dtype=left.dtype))
+            self.by_row_count(partial(self.stream, math.gcd(stop - start, _DEPTHS_AT_ONCE)), self.reuse)
+
+    def element(self, column: Value, depth: Value) -> Value:
+        right = self.right
+        return widen(right.read(right.start + column * right.spacing, self.first + depth), right.dtype)
+
+    def stream(self, together: int) -> None:
+        """For few rows, which would not repay a panel. The result stays in memory, and takes several depths at once."""
+        code = self.code
+        with code.loop("step", _quotient(self.length, together)) as step:
+            depths = [step * together + n for n in range(together)]
+            for depth in depths:
+                self.prefetch(self.first + depth + _DEPTHS_AT_ONCE)
+            with code.loop("row", self.left.count) as row:
+                lefts = [code.let("left", load(self.packed, row * self.size + depth)) for depth in depths]
+                with code.loop("column", self.right.count) as column:
+                    total = load(self.out, self.place(row) + column)
+                    for value, depth in zip(lefts, depths, strict=True):
+                        total = multiply_add(value, self.element(column, depth), total)
+                    code.store(self.out, self.place(row) + column, total)
+
+    def reuse(self) -> None:
+        """For many rows. They all pass over a thin panel of the right factor, widened into the cache."""
+        code, right, width = self.code, self.right, self.width
+        self.panel = code.aligned_array("panel", "float32", self.size * self.out_row)
+        with code.loop("depth", self.length) as depth:
+            self.prefetch(self.first + depth + self.size)
+            with code.loop("column", right.count) as column:
+                code.store(self.panel, depth * self.out_row + column, self.element(column, depth))
+        with code.loop("columns", _quotient(right.count + (_GROUP * width - 1), _GROUP * width)) as group:
+            for top, height in self.row_groups(self.form.rows):
+                self.sweep(top, height, [(group * _GROUP + n) * width for n in range(_GROUP)])
+
+    def prefetch(self, depth: Value) -> None:
+        """The hardware would not: each depth's run of columns is short, and far from the next."""
+        right = self.right
+        step = LINE_BYTES // right.dtype.size
+        if 0 < right.spacing < step:
+            with self.code.loop("line", _quotient(right.count * right.spacing + (step - 1), step)) as line:
+                self.code.prefetch(right.memory, right.start + depth * right.stride + line * step)
+
+    def sweep(self, top: Value, height: int, columns: list[Value]) -> None:
+        code, width = self.code, self.width
+        places = [self.place(top + row) + column for row in range(height) for column in columns]
+        for slot, place in enumerate(places):
+            code.store(self.sums, slot, load(self.out, place, width))
+        with code.loop("depth", self.length) as depth:
+            self.add_products(
+                [tirx.Broadcast(load(self.packed, (top + row) * self.size + depth), width) for row in range(height)],
+                [load(self.panel, depth * self.out_row + column, width) for column in columns],
+            )
+        for slot, place in enumerate(places):
+            code.store(self.out, place, load(self.sums, slot), width)

@@ -1,0 +1,125 @@
+"""Time a whole layer on this CPU, with cold weights, beside transformers, prepacked oneDNN and the floor.
+
+python -m bench.cpu [--layers 1024x512x32x8] [--tokens 1 512] [--dtypes bfloat16 float32] [--threads N]
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import moec
+from moec.backends.tvm.forms import chosen_form
+from moec.benchmark import peers
+from moec.benchmark.measure import Benchmark
+from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
+from moec.benchmark.result import Rates, Result, Row
+
+LAYERS = ("2048x1024x64x8", "1024x512x32x8")  # H, I, E, k. The second is Granite 3.1 1B.
+TOKENS = (1, 2, 4, 8, 16, 512)
+PROBE_BYTES, PROBE_SIDE, PROBE_ROUNDS = 2**30, 2048, 5
+
+
+def onednn(setting: Setting) -> Side:
+    """A loop over the experts that are hit, on a second copy of the weights in oneDNN's own layout."""
+    ops, top_k = torch.ops.mkldnn, setting.spec.top_k
+    supported = {torch.bfloat16: ops._is_mkldnn_bf16_supported, torch.float16: ops._is_mkldnn_fp16_supported}
+    if not supported.get(setting.dtype, torch.backends.mkldnn.is_available)():
+        raise Unsupported(f"oneDNN has no {setting.dtype} products for this CPU")
+
+    def prepack(weights: Tensor) -> list[Tensor]:
+        return [ops._reorder_linear_weight(weight) for weight in weights]
+
+    def linear(rows: Tensor, weight: Tensor) -> Tensor:
+        return ops._linear_pointwise(rows, weight, None, "none", [], "")
+
+    def bind(call: Call) -> Bound:
+        x, gate_up, down = call["x"], setting.pack(prepack, call["gate_up"]), setting.pack(prepack, call["down"])
+
+        def route() -> tuple[Tensor, Tensor]:
+            logits, ids = functional.linear(x.float(), call["router"].float()).topk(top_k)
+            return logits.softmax(-1), ids
+
+        def run() -> Tensor:
+            gates, ids = route()
+            out = torch.zeros(x.shape)
+            for expert in ids.unique().tolist():
+                tokens, slots = torch.where(ids == expert)
+                g, u = linear(x[tokens], gate_up[expert]).chunk(2, -1)
+                out.index_add_(0, tokens, linear(functional.silu(g) * u, down[expert]) * gates[tokens, slots, None])
+            return out.to(x.dtype)
+
+        return Bound(run, lambda: route()[1])
+
+    return bind
+
+
+def best_rates() -> Rates:
+    """A layer reads and hardly writes, so its bandwidth is that of a sum. Its arithmetic takes the faster dtype."""
+
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(PROBE_ROUNDS):
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    data, square = torch.randn(PROBE_BYTES // 4), torch.randn(PROBE_SIDE, PROBE_SIDE)
+    squares = [square, *([square.bfloat16()] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [])]
+    product = min(seconds(lambda a=a: a @ a.T) for a in squares)
+    return Rates(PROBE_BYTES / seconds(data.sum), 2 * PROBE_SIDE**3 / product, 0.0)
+
+
+def cell(row: Row) -> str:
+    return f"{row.times['eager'].median * 1e3:.2f}" if row.times else row.status
+
+
+def line(result: Result, rates: Rates) -> str:
+    own, floor = result.own(), result.work["layer"].floor(rates)
+    ratios = [ratio for row in result.rows if row.side.startswith("transformers") and (ratio := result.ratio(row))]
+    cells = [
+        *(result.layer, result.dtype, str(result.tokens)),
+        *map(cell, result.rows),
+        f"{floor * 1e3:.2f}",
+        f"{own.times['eager'].spread:.0%}" if own.times else "",
+        f"{min(ratios):.2f}×" if ratios else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", nargs="+", default=LAYERS, metavar="HxIxExK")
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16"], choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--seconds", type=float, default=3.0, help="of samples for each row, which takes at least five")
+    args = parser.parse_args()
+
+    torch.set_num_threads(args.threads)
+    rivals = [*peers.select(["transformers"]), peers.Peer("oneDNN", "layer", "torch", onednn)]
+    rates = best_rates()
+    print(f"Form {chosen_form().name}. Measured: {rates.bandwidth / 1e9:.1f} GB/s, {rates.flops / 1e9:.0f} GFLOP/s.")
+    print("Median milliseconds, measured. The floor is predicted from those two rates.\n")
+    sides = [peer.name.removeprefix("transformers-") for peer in rivals]
+    heads = ["Layer", "dtype", "T", "moec", *sides, "Floor", "moec's spread", "Over transformers' best"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for layer in args.layers:
+        hidden, intermediate, experts, top_k = map(int, layer.split("x"))
+        op = moec.compile(moec.LayerSpec(hidden=hidden, intermediate=intermediate, experts=experts, top_k=top_k), "cpu")
+        for dtype in args.dtypes:
+            benchmark = Benchmark(layer, op, rivals, getattr(torch, dtype), torch.device("cpu"), args.seconds)
+            for tokens in args.tokens:
+                result = benchmark.measure(tokens)
+                print(line(result, rates), flush=True)
+    print(f"\n{result.device}; {', '.join(f'{name} {version}' for name, version in result.versions.items())}")
+
+
+if __name__ == "__main__":
+    main()
