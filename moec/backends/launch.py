@@ -43,6 +43,7 @@ class Source:
     warps: int
     stages: int
     dependent: bool = False  # launched with programmatic stream serialisation; the kernel calls `gdc_wait`
+    registers: int | None = None  # the most that a thread may have
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ TokenCounts = Annotated[
     typer.Option("--tokens", metavar="N", min=1, max=MAX_TOKENS, help="Tokens in a call; may be repeated."),
 ]
 DTypeName = Annotated[str, typer.Option("--dtype", metavar="NAME", help="bf16, fp16 or fp32.")]
+Backward = Annotated[bool, typer.Option("--backward", help="The backward kernels, for every gradient.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 
 

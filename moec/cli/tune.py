@@ -29,6 +29,7 @@ def tune(
     routing: Annotated[
         str, typer.Option(metavar="KIND", help="uniform, skewed, or a .npy file of recorded ids, [n, k].")
     ] = "uniform",
+    backward: common.Backward = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Search from the start, instead of resuming.")] = False,
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Rehearse a GPU's search on the CPU. No real call uses the result.")
@@ -57,7 +58,7 @@ def tune(
                 console.print(news, highlight=False)
 
         options: dict[str, Any] = {"budget": budget, "routing": _routing(routing), "fresh": fresh, "progress": show}
-        results = moec.tune(op, tokens or None, dtype=model.to_torch(), **options)
+        results = moec.tune(op, tokens or None, dtype=model.to_torch(), backward=backward, **options)
     rows = [_row(result, simulate) for result in results]
     if as_json:
         common.print_json({"file": str(results[0].file), "simulated": simulate, "buckets": rows})

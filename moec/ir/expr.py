@@ -249,6 +249,8 @@ def _fold(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
         return a
     if op == "add" and values[0] == 0:
         return b
+    if op == "sub" and is_call(a, "add") and a.args[0] is b:
+        return a.args[1]
     if (op == "mul" and 0 in values) or (op == "mod" and values[1] == 1) or (op == "sub" and a is b):
         return Const(0, dtype)
     return None

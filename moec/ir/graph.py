@@ -118,20 +118,20 @@ class Input(Op):
 
     def infer(self) -> Type:
         _require(bool(self.name), "an input needs a name")
-        _require(ROW not in self.declared.dims and self.declared.element != "order", f"%{self.name} cannot be sorted")
+        _require(self.declared.element != "order", f"%{self.name} cannot be an order; only `sort` gives one")
         _require(bool(self.declared.dims), f"%{self.name} needs a dimension")
         return self.declared
 
 
 @dataclass(frozen=True, eq=False)
 class Linear(Op):
-    """(x [token, a], weight [b, a]) -> [token, b]."""
+    """(x [token, a], weight [b, a] or [a, b]) -> [token, b]."""
 
     def infer(self) -> Type:
         self.expect("float", "float")
         x, weight = (operand.dims for operand in self.operands)
-        self.need(len(x) == len(weight) == 2 and x == (TOKEN, weight[1]), "[token, a] and [b, a]")
-        return Type((TOKEN, weight[0]), Element.f32)
+        self.need(len(x) == len(weight) == 2 and x[0] == TOKEN and x[1] in weight, "[token, a] and [b, a]")
+        return Type((TOKEN, weight[x[1] == weight[0]]), Element.f32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +174,7 @@ def argument(position: int, operand: Op) -> Var:
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Op):
-    """The sum or the maximum over the last dimension, which is short: slots, or a router's outputs."""
+    """[token, a] -> [token], or [row, a] -> [row]: the sum or the maximum."""
 
     kind: str
 
@@ -182,8 +182,7 @@ class Reduce(Op):
         self.expect("float")
         dims = self.operands[0].dims
         self.need(self.kind in ("sum", "max"), 'the kind "sum" or "max"')
-        self.need(len(dims) == 2 and dims[0] == TOKEN, "[token, a]")
-        self.need((dims[1].size or 0) <= MAX_CHOICES, f"at most {MAX_CHOICES} elements a token")
+        self.need(len(dims) == 2 and dims[0] in (TOKEN, ROW), "[token, a]")
         return Type(dims[:-1], Element.f32)
 
 
@@ -266,15 +265,16 @@ class Spread(Op):
 
 @dataclass(frozen=True, eq=False)
 class GroupedGemm(Op):
-    """(rows [row, a], weight [expert, b, a], order) -> [row, b], by each row's expert."""
+    """(rows [row, a], weight [expert, b, a] or [expert, a, b], order) -> [row, b], by each row's expert."""
 
     def infer(self) -> Type:
         self.expect("float", "float", "order")
         rows, weight, order = self.operands
         assert isinstance(order, Sort)
-        self.need(len(weight.dims) == 3 and rows.dims == (ROW, weight.dims[2]), "[row, a] and [expert, b, a]")
+        fits = len(weight.dims) == 3 and rows.dims in ((ROW, weight.dims[1]), (ROW, weight.dims[2]))
+        self.need(fits, "[row, a] and [expert, b, a]")
         self.need(weight.dims[0].size == order.experts, f"weights for {order.experts} experts")
-        return Type((ROW, weight.dims[1]), Element.f32)
+        return Type((ROW, weight.dims[1 + (rows.dims[1] == weight.dims[1])]), Element.f32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,7 +289,87 @@ class Combine(Op):
         return Type((TOKEN, rows.dims[1]), Element.f32)
 
 
-OPS = (Linear, Router, Map, Reduce, TopK, Take, Sort, Permute, Spread, GroupedGemm, Combine)
+@dataclass(frozen=True, eq=False)
+class Expand(Op):
+    """counts [expert] -> ids [token, slot:1], for tokens that are sorted by expert. Later ones get no expert's id."""
+
+    def infer(self) -> Type:
+        self.expect("index")
+        dims = self.operands[0].dims
+        self.need(len(dims) == 1 and 1 <= (dims[0].size or 0) <= MAX_CHOICES, "[expert]")
+        return Type((TOKEN, Dim("slot", 1)), Element.index)
+
+
+# The ops below are the transposes of those above, which derivatives need.
+
+
+@dataclass(frozen=True, eq=False)
+class Broadcast(Op):
+    """[token] -> [token, dim:size], or the same for rows."""
+
+    dim: str
+    size: int
+
+    def infer(self) -> Type:
+        self.expect("float")
+        self.need(self.operands[0].dims in ((TOKEN,), (ROW,)), "[token] or [row]")
+        return Type((*self.operands[0].dims, Dim(self.dim, self.size)), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Put(Op):
+    """(values [token, slot], ids [token, slot]) -> [token, dim:size]: the sum of the values with each id."""
+
+    dim: str
+    size: int
+
+    def infer(self) -> Type:
+        self.expect("float", "index")
+        values, ids = self.operands
+        self.need(values.dims == ids.dims and len(ids.dims) == 2 and ids.dims[0] == TOKEN, "[token, slot] twice")
+        return Type((TOKEN, Dim(self.dim, self.size)), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Unpermute(Op):
+    """(values [row], order) -> [token, slot]. A slot with no row gets 0."""
+
+    def infer(self) -> Type:
+        self.expect("float", "order")
+        self.need(self.operands[0].dims == (ROW,), "[row]")
+        return Type(self.operands[1].operands[0].dims, Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Outer(Op):
+    """(a [token, m], b [token, n] if any) -> [m, n] or [m]: the sum over tokens of a, or of its product with b."""
+
+    def infer(self) -> Type:
+        self.expect("float", "float?")
+        self.need(
+            all(len(one.dims) == 2 and one.dims[0] == TOKEN for one in self.operands), "[token, m] and [token, n]"
+        )
+        return Type(tuple(one.dims[1] for one in self.operands), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedOuter(Op):
+    """(order, a [row, m], b [row, n] if any) -> [dim, m, n] or [dim, m]: `outer` over each expert's rows."""
+
+    dim: str
+
+    def infer(self) -> Type:
+        self.expect("order", "float", "float?")
+        order, *factors = self.operands
+        assert isinstance(order, Sort)
+        self.need(all(len(one.dims) == 2 and one.dims[0] == ROW for one in factors), "[row, m] and [row, n]")
+        return Type((Dim(self.dim, order.experts), *(one.dims[1] for one in factors)), Element.f32)
+
+
+OPS = (
+    *(Linear, Router, Map, Reduce, TopK, Take, Sort, Permute, Spread, GroupedGemm, Combine, Expand),
+    *(Broadcast, Put, Unpermute, Outer, GroupedOuter),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -315,6 +395,16 @@ class Graph:
     @cached_property
     def inputs(self) -> dict[str, Input]:
         return {op.name: op for op in self.ops if isinstance(op, Input)}
+
+    @cached_property
+    def lead(self) -> Input | None:
+        """The input that gives a call its token count and dtype: `x`, if the results depend on it."""
+        found = [op for op in self.inputs.values() if op.type.element == "model" and op.dims[:-1] == (TOKEN,)]
+        return min(found, key=lambda op: op.name != "x", default=None)
+
+    @cached_property
+    def sort(self) -> Sort | None:
+        return next((op for op in self.ops if isinstance(op, Sort)), None)
 
     @cached_property
     def names(self) -> dict[Op, str]:

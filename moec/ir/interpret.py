@@ -34,20 +34,40 @@ class _Order:
 
 
 def interpret(
-    graph: g.Graph, inputs: Mapping[str, Tensor], *, ids: Tensor | None = None, dtype: torch.dtype = torch.float64
+    graph: g.Graph,
+    inputs: Mapping[str, Tensor],
+    *,
+    ids: Tensor | None = None,
+    dtype: torch.dtype = torch.float64,
+    rounded: Mapping[g.Op, torch.dtype] | None = None,
 ) -> dict[str, Tensor]:
-    """Evaluate the graph in `dtype`. `ids`, if given, stands in for the result of `top_k`."""
+    """Evaluate the graph in `dtype`. `ids`, if given, stands in for the result of `top_k`.
+
+    The values in `rounded` are rounded to the given dtypes, in a way that autograd does not see.
+    """
     values: dict[g.Op, Any] = {}
-    last_use = {operand: op for op in graph.ops for operand in op.operands}
-    for op in graph.ops:
+    # An input of rows has room for every slot, so the sort goes first to say how many are in use.
+    ops = list(dict.fromkeys((*(g.Graph({"order": graph.sort}).ops if graph.sort else ()), *graph.ops)))
+    last_use = {operand: op for op in ops for operand in op.operands if operand is not graph.sort}
+    for op in ops:
         if isinstance(op, g.Input):
-            values[op] = inputs[op.name]
+            value = inputs[op.name]
+            values[op] = (
+                value.flatten(0, 1)[: len(values[graph.sort].slots)] if graph.sort and g.ROW in op.dims else value
+            )
+        elif isinstance(op, g.Expand) and graph.lead:
+            ends = values[op.operands[0]].clamp(min=0).cumsum(0)
+            values[op] = torch.bucketize(
+                torch.arange(len(inputs[graph.lead.name]), device=ends.device), ends, right=True
+            )[:, None]
         elif isinstance(op, g.TopK) and ids is not None:
             values[op] = ids.long()
         else:
             values[op] = _apply(op, [values[operand] for operand in op.operands], dtype)
+        if rounded and op in rounded:
+            values[op] = values[op] + (values[op].to(rounded[op]).to(dtype) - values[op]).detach()
         for operand in set(op.operands) - set(graph.results.values()):
-            if last_use[operand] is op:
+            if last_use.get(operand) is op:
                 del values[operand]
     return {name: _widen(values[op], dtype) for name, op in graph.results.items()}
 
@@ -58,11 +78,12 @@ def _widen(value: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _apply(op: g.Op, args: list[Any], dtype: torch.dtype) -> Any:
     if isinstance(op, g.GroupedGemm):
-        return _grouped_gemm(args[0].to(dtype), *args[1:])
+        weight = args[1] if op.operands[0].dims[1] == op.operands[1].dims[2] else args[1].mT
+        return _grouped_gemm(args[0].to(dtype), weight, args[2])
     args = [_widen(arg, dtype) if isinstance(arg, Tensor) else arg for arg in args]
     match op:
         case g.Linear():
-            return args[0] @ args[1].T
+            return args[0] @ (args[1].T if op.operands[0].dims[1] == op.operands[1].dims[1] else args[1])
         case g.Map():
             aligned = [_align(arg, operand.dims, op.dims) for arg, operand in zip(args, op.operands, strict=True)]
             result = scalar(op.body, dict(zip(op.arguments, aligned, strict=True)), dtype)
@@ -90,7 +111,24 @@ def _apply(op: g.Op, args: list[Any], dtype: torch.dtype) -> Any:
             rows = rows * gates[0].flatten()[order.slots, None] if gates else rows
             tokens, k = order.ids.shape
             return rows.new_zeros(tokens, rows.shape[1]).index_add(0, order.slots // k, rows)
+        case g.Broadcast():
+            return args[0][:, None].expand(-1, op.size)
+        case g.Put():
+            hits = args[1][..., None] == torch.arange(op.size, device=args[1].device)
+            return torch.where(hits, args[0][..., None], 0).sum(1)
+        case g.Unpermute():
+            values, order = args
+            return values.new_zeros(order.ids.numel()).index_copy(0, order.slots, values).view(order.ids.shape)
+        case g.Outer():
+            return _outer(*args)
+        case g.GroupedOuter():
+            groups = zip(*(factor.split(args[0].counts) for factor in args[1:]), strict=True)
+            return torch.stack([_outer(*group) for group in groups])
     raise NotImplementedError(type(op))
+
+
+def _outer(a: Tensor, b: Tensor | None = None) -> Tensor:
+    return a.sum(0) if b is None else a.T @ b
 
 
 def scalar(expr: Expr, arguments: Mapping[Var, Tensor], dtype: torch.dtype) -> Tensor:
@@ -137,5 +175,9 @@ def _take(op: g.Take, values: Tensor, ids: Tensor) -> Tensor:
 
 def _grouped_gemm(rows: Tensor, weight: Tensor, order: _Order) -> Tensor:
     # One expert is widened at a time, and only if it has rows: a whole layer in float64 may not fit in memory.
-    parts = [part @ weight[e].to(rows.dtype).T for e, part in enumerate(rows.split(order.counts)) if len(part)]
-    return torch.cat(parts) if parts else rows.new_zeros(0, weight.shape[1])
+    parts = [
+        part @ one.to(rows.dtype).T
+        for one, part in zip(weight.unbind(), rows.split(order.counts), strict=True)
+        if len(part)
+    ]
+    return torch.cat(parts) if parts else rows @ weight[0].to(rows.dtype).T

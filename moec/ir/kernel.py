@@ -198,7 +198,7 @@ class Program(Generic[K]):
 
 @dataclass(frozen=True)
 class View:
-    """Where a graph's input lies: all of a buffer, or one of two tensors stacked along the dimension `at`."""
+    """Where a graph's value lies: all of a buffer, or one of two tensors stacked along the dimension `at`."""
 
     buffer: Buffer
     at: int | None = None

@@ -11,6 +11,7 @@ from moec.errors import IRError
 FAMILIES = ("decode", "stream", "tile")
 STAGES = ("logits", "select", "count", "scan", "scatter", "up", "down", "combine")
 ROUTING_STAGES = STAGES[:5]
+BACKWARD_STAGES = ("outer", "sum")  # weight gradients, and sums with no product; a forward schedule may lack these
 _POWERS_OF_TWO = ("rows", "cols", "depth", "warps", "slices")
 _MOST = {"warps": 32, "stages": 16, "unroll": 64, "split": 32, "resident": 32, "slices": 16}
 
@@ -42,7 +43,7 @@ class Tiling:
     flatten: bool = False  # load a persistent block's next tile during this tile's epilogue
     group: int = 1  # row tiles that walk the columns together, to share them in L2
     slices: int = 1  # column slices that the epilogue runs in
-    box_store: bool = False  # store through TMA
+    box_store: bool = False  # an epilogue stores, and reads, through TMA
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -72,10 +73,22 @@ class Schedule:
         _check_count("chunk", self.chunk, 1, 2**16)
         for name in ("fuse_logits", "dependent"):
             _require(isinstance(getattr(self, name), bool), name, getattr(self, name), "true or false")
-        _require(set(self.tilings) == set(STAGES), "tilings", sorted(self.tilings), f"one for each of {STAGES}")
+        _require(
+            set(self.tilings) - set(BACKWARD_STAGES) == set(STAGES),
+            "tilings",
+            sorted(self.tilings),
+            f"one for each of {STAGES}",
+        )
+
+    @property
+    def stages(self) -> list[str]:
+        return [stage for stage in (*STAGES, *BACKWARD_STAGES) if stage in self.tilings]
+
+    def tiling(self, stage: str) -> Tiling:
+        return self.tilings.get(stage) or Tiling(rows=16, cols=32, depth=64)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "tilings": {stage: self.tilings[stage].changed() for stage in STAGES}}
+        return {**vars(self), "tilings": {stage: self.tilings[stage].changed() for stage in self.stages}}
 
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> Schedule:

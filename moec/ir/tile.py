@@ -247,6 +247,8 @@ def map_exprs(body: Body, function: Callable[[Expr], Expr]) -> Body:
             item = replace(item, start=function(item.start), stop=function(item.stop))
         elif isinstance(item, If):
             item = replace(item, condition=function(item.condition))
+        elif isinstance(item, Let):
+            item = replace(item, value=function(item.value))
         elif isinstance(item, Store):
             place = function(item.place)
             assert isinstance(place, Access)

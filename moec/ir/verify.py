@@ -9,10 +9,10 @@ from moec.errors import IRError
 from moec.ir import graph as g
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL
-from moec.ir.expr import Expr, Var, walk
+from moec.ir.expr import Expr, Var, const, walk
 from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Reduce, Store
 
-MAX_OPS = 200
+MAX_OPS = 500
 
 
 def verify(ir: g.Graph | Program[Any], when: str = "") -> None:
@@ -32,10 +32,8 @@ def _graph(graph: g.Graph) -> None:
     _check(len(graph.ops) <= MAX_OPS, f"a graph has at most {MAX_OPS} ops")
     declared = [op.name for op in graph.ops if isinstance(op, g.Input)]
     _check(len(set(declared)) == len(declared), "two inputs share a name")
-    x = graph.inputs.get("x", graph.inputs.get("router_input"))
-    _check(
-        x and x.type.element == "model" and x.dims[0] == g.TOKEN and len(x.dims) == 2, "a graph needs %x: [token, a]"
-    )
+    _check(graph.lead, "a graph needs %x: [token, a], of the kind `model`")
+    _check(graph.sort or all(g.ROW not in op.dims for op in graph.ops), "a graph with rows needs a `sort`")
     _check(sum(isinstance(op, g.Sort) for op in graph.ops) <= 1, "a graph sorts at most once")
     _check(len(set(graph.results.values())) == len(graph.results) > 0, "a graph needs results, each given once")
     sizes: dict[str, g.Dim] = {}
@@ -48,7 +46,7 @@ def _graph(graph: g.Graph) -> None:
     for name, op in graph.results.items():
         g.check_name(name)
         _check(name not in graph.inputs and not isinstance(op, g.Input), f"the result `{name}` is also an input")
-        _check(op.dims[0] == g.TOKEN, f"the result `{name}` is {op.type}, and must begin with `token`")
+        _check(op.type.element != "order", f"the result `{name}` is an order, which is no tensor")
 
 
 def _program(program: Program[Any]) -> None:
@@ -56,7 +54,9 @@ def _program(program: Program[Any]) -> None:
     for kernel in program.kernels:
         try:
             written = _kernel(kernel, ready) if isinstance(kernel, Kernel) else _tile_kernel(kernel, ready)
-            _check(not written & ready, f"it overwrites {_names(written & ready)}")
+            # Two stacked values are written a half at a time.
+            again = {one for one in written & ready if one.kind == "input" or const(2) not in one.shape[:2]}
+            _check(not again, f"it overwrites {_names(again)}")
         except IRError as error:
             raise IRError(f"kernel {kernel.name}: {error}") from None
         ready |= written

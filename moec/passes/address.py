@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from moec.ir.dtype import I32, I64
-from moec.ir.expr import ZERO, Expr, cast, const, is_call, rewrite, terms, walk
+from moec.ir.expr import ZERO, Const, Expr, cast, const, is_call, rewrite, terms, walk
 from moec.ir.kernel import Load, Program
 from moec.ir.tile import Flat, Fold, Pointer, TileKernel, exprs, lanes, map_exprs
 
@@ -24,8 +24,9 @@ def _address(kernel: TileKernel, max_tokens: int) -> TileKernel:
         fixed: list[Expr] = []
         moving: list[Expr] = []
         for index, stride in _merged(list(zip(node.index, node.buffer.strides, strict=True))):
-            steppers = [term for term in terms(index) if term.free & steps]
-            rest = sum((term for term in terms(index) if not term.free & steps), ZERO) if steppers else index
+            # Constants count as steps too, so that the slices of an epilogue share one pointer.
+            steppers = [term for term in terms(index) if term.free & steps or isinstance(term, Const)]
+            rest = sum((term for term in terms(index) if term not in steppers), ZERO) if steppers else index
             fixed.append(cast(rest, width) * stride)
             moving += [cast(term, width) * stride for term in steppers]
         start = Pointer(node.buffer, (sum(sorted(fixed, key=lambda part: len(lanes(part))), ZERO),))

@@ -12,7 +12,7 @@ from moec.ir.graph import TOKEN, Dim, Element, Graph, Op, elementwise, tensor
 if TYPE_CHECKING:
     from moec.spec import LayerSpec
 
-ENTRIES = ("forward", "route", "route_with_logits", "experts")
+ENTRIES = ("forward", "route", "route_with_logits", "experts", "grouped")
 
 
 def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) -> Graph:
@@ -21,6 +21,9 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) 
     if entry == "experts":
         ids = tensor("ids", TOKEN, layer.slot, element=Element.index)
         parts = layer.routed(ids, tensor("gates", TOKEN, layer.slot, element=Element.f32))
+    elif entry == "grouped":
+        counts = tensor("counts", Dim("expert", spec.experts), element=Element.index)
+        parts = layer.routed(g.Expand((counts,), name="owner"), None)
     else:
         logits, ids, gates = layer.route("ids" in given)
         if entry != "forward":
@@ -66,8 +69,13 @@ class _Layer:
         gates: Op = g.Take((scores, ids), "choice", name="raw")
         if spec.normalize:
             guard = maximum if spec.epsilon_mode == "floor" else Expr.__add__
-            total = g.Reduce((gates,), "sum", name="total")
-            gates = elementwise(lambda gate, total: gate / guard(total, spec.epsilon), gates, total, name="share")
+            if spec.top_k == 1:
+                # This is the same in fp32, and its derivative is exactly 0 where rounding would leave noise.
+                large = spec.epsilon * 2**25
+                gates = elementwise(lambda p: where(p > large, 1.0, p / guard(p, spec.epsilon)), gates, name="share")
+            else:
+                total = g.Reduce((gates,), "sum", name="total")
+                gates = elementwise(lambda gate, total: gate / guard(total, spec.epsilon), gates, total, name="share")
         if spec.expert_scale:
             factors = g.Take((tensor("expert_scale", choice, element=Element.f32), ids), "choice", name="factors")
             gates = elementwise(Expr.__mul__, gates, factors, name="scaled")
@@ -80,11 +88,11 @@ class _Layer:
         powers = elementwise(lambda logit, peak: call("exp", logit - peak), logits, peak, name="powers")
         return elementwise(Expr.__truediv__, powers, g.Reduce((powers,), "sum", name="mass"), name="scores")
 
-    def routed(self, ids: Op, gates: Op) -> list[Op]:
+    def routed(self, ids: Op, gates: Op | None) -> list[Op]:
         spec, hidden = self.spec, self.hidden
         expert, inner = Dim("expert", spec.experts), Dim("inner", spec.intermediate)
         order = g.Sort((ids,), spec.experts, name="order")
-        on_input = spec.weight_on == "input"
+        on_input = gates if spec.weight_on == "input" else None
 
         def project(rows: Op, name: str, out: Dim, scale: Op | None = None) -> Op:
             value: Op = g.GroupedGemm((rows, tensor(name, expert, out, rows.dims[1]), order), name=f"{name}_out")
@@ -97,11 +105,11 @@ class _Layer:
             return value
 
         rows = g.Permute((self.x, order), name="rows")
-        scale = g.Permute((gates, order), name="row_gates") if on_input else None
+        scale = g.Permute((on_input, order), name="row_gates") if on_input else None
         halves = [project(rows, name, inner, scale) for name in (["gate", "up"] if spec.gated else ["up"])]
         out = _rounded(project(_activate(spec.activation_expr, halves, "act"), "down", hidden), "out")
-        parts: list[Op] = [g.Combine((out, order) if on_input else (out, order, gates), name="routed")]
-        if spec.identity_experts:
+        parts: list[Op] = [g.Combine((out, order) if on_input or not gates else (out, order, gates), name="routed")]
+        if spec.identity_experts and gates:
             kept = elementwise(lambda gate, e: where((e >= spec.experts) & (e < spec.choices), gate, 0.0), gates, ids)
             weight = g.Reduce((kept,), "sum", name="identity_weight")
             parts.append(elementwise(Expr.__mul__, self.x, weight, name="identity"))

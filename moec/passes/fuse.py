@@ -10,6 +10,7 @@ from moec.ir.graph import unique
 from moec.ir.kernel import Buffer, Kernel, Load, Nest, Program, Range, Store, axis
 from moec.ir.schedule import Schedule
 from moec.passes.lower import token_count
+from moec.passes.merge import merge_epilogues
 from moec.passes.rows import chunk_range
 from moec.passes.split import split_depth
 
@@ -21,6 +22,7 @@ def fuse(program: Program[Kernel], schedule: Schedule) -> Program[Kernel]:
     # Routing has three launches to spend. Where the logits take one, each block of the scatter scans for itself.
     scans = chunks.axis.limit > 1 and (schedule.fuse_logits or "logits" not in stages)
     nests = _inline_all(nests, {""} if scans else {"", "scan"})
+    nests = _inline_all(merge_epilogues(_live(nests), schedule), {""})
     nests = _inline_all([part for nest in nests for part in split_depth(nest, schedule)], {""})
     if schedule.family == "decode":
         nests, chained = _select_in_place(nests), set()
@@ -64,6 +66,16 @@ def _inline_all(nests: list[Nest], stages: set[str]) -> list[Nest]:
         else:
             kept.append(nest)
     return kept
+
+
+def _live(nests: list[Nest]) -> list[Nest]:
+    live: list[Nest] = []
+    read: set[Buffer] = set()
+    for nest in reversed(nests):
+        if any(buffer.kind == "output" or buffer in read for buffer in nest.writes()):
+            live.insert(0, nest)
+            read |= nest.reads()
+    return live
 
 
 def _select_in_place(nests: list[Nest]) -> list[Nest]:
@@ -111,7 +123,8 @@ def _launches(nests: list[Nest], chained: set[str]) -> list[list[Nest]]:
                 ready.setdefault(key, []).append(nest)
             else:
                 blocked.add(key)
-        groups.append(next((group for key, group in ready.items() if key not in blocked), next(iter(ready.values()))))
+        whole = [group for key, group in ready.items() if key not in blocked]
+        groups.append(ready.get("chain") or (whole or list(ready.values()))[0])
         nests = [nest for nest in nests if not any(nest is member for member in groups[-1])]
     return groups
 
@@ -121,8 +134,8 @@ def _chain(nests: list[Nest], chunks: Range, size: int, tokens: Expr) -> Nest:
     inner = []
     for nest in _merge_alike(sorted(nests, key=lambda nest: _CHAIN_ORDER.index(nest.stage))):
         first, *rest = nest.ranges
-        if first == chunks:
-            inner.append(replace(nest, ranges=tuple(rest)))
+        if first.axis.name != "token":
+            inner.append(replace(nest, ranges=tuple(rest)) if first == chunks else nest)
             continue
         token = axis(first.axis.name, first.axis.role, min(size, first.axis.limit))
         start = chunks.axis * size

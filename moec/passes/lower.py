@@ -3,26 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from moec.ir import graph as g
 from moec.ir.dtype import F32, I32, I64, DType
-from moec.ir.expr import ONE, TRUE, Expr, cast, maximum, minimum, substitute, where
+from moec.ir.expr import ONE, TRUE, ZERO, Expr, cast, const, equal, evaluate, maximum, minimum, substitute, where
 from moec.ir.graph import ROW, TOKEN, Dim, Graph, Op
-from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Nest, Program, Range, Role, View, axis, dense, reduce, span
+from moec.ir.kernel import TOKENS, Axis, Kernel, Nest, Program, Range, Role, Store, View, axis, dense, reduce, span
 from moec.ir.schedule import Schedule
-from moec.passes.place import place
+from moec.passes.place import place, short_dims
 from moec.passes.rows import Rows, sorted_rows, unsorted_rows
 from moec.passes.top_k import top_k
 
 
+@dataclass(frozen=True)
+class Home:
+    """The buffer that a value is stored in, which it may share with another: see `View`."""
+
+    name: str
+    dtype: DType
+    at: int | None = None
+    half: int = 0
+
+
 def lower(
-    graph: Graph, inputs: Mapping[str, View], dtype: DType, max_tokens: int, schedule: Schedule
+    graph: Graph,
+    inputs: Mapping[str, View],
+    outputs: Mapping[str, Home],
+    dtype: DType,
+    max_tokens: int,
+    schedule: Schedule,
 ) -> Program[Kernel]:
-    lowering = _Lowering(graph, inputs, dtype, max_tokens, schedule)
+    lowering = _Lowering(graph, inputs, outputs, dtype, max_tokens, schedule)
     nests = [nest for op in graph.ops for nest in lowering.nests(op)]
     return Program(
         inputs=tuple(dict.fromkeys(view.buffer for view in inputs.values())),
-        outputs=tuple(lowering.views[op].buffer for op in graph.results.values()),
+        outputs=tuple(dict.fromkeys(lowering.views[op].buffer for op in graph.results.values())),
         kernels=tuple(Kernel(next(nest.stores()).place.buffer.name, (nest,)) for nest in nests),
         max_tokens=max_tokens,
     )
@@ -41,13 +57,46 @@ class _Lowering:
     rows: Rows
 
     def __init__(
-        self, graph: Graph, inputs: Mapping[str, View], dtype: DType, max_tokens: int, schedule: Schedule
+        self,
+        graph: Graph,
+        inputs: Mapping[str, View],
+        outputs: Mapping[str, Home],
+        dtype: DType,
+        max_tokens: int,
+        schedule: Schedule,
     ) -> None:
         self.graph, self.dtype, self.max_tokens, self.schedule = graph, dtype, max_tokens, schedule
         self.tokens = token_count(max_tokens)
         self.sorts = schedule.family != "decode"
         self.stages = place(graph, self.sorts)
         self.views: dict[Op, View] = {op: inputs[name] for name, op in graph.inputs.items()}
+        self.short = short_dims(graph)
+        self.homes = self.paired_rows() | {graph.results[name]: home for name, home in outputs.items()}
+
+    def paired_rows(self) -> dict[Op, Home]:
+        """Where two products are added and their weights are one tensor's halves, stack their other operands too."""
+        homes = {}
+        for op in self.graph.ops:
+            if isinstance(op, g.Map) and [type(one) for one in op.operands] in ([g.Linear] * 2, [g.GroupedGemm] * 2):
+                rows, weights = zip(*(one.operands[:2] for one in op.operands), strict=True)
+                views = [self.views.get(weight) for weight in weights]
+                stored = all(one in self.stages and one not in self.graph.results.values() for one in rows)
+                if (
+                    stored
+                    and rows[0] is not rows[1]
+                    and rows[0].type == rows[1].type
+                    and self.sorts
+                    and views[0]
+                    and views[1]
+                ):
+                    if views[0].buffer == views[1].buffer and views[0].half != views[1].half:
+                        dtype = storage_type(rows[0].type.element, self.dtype, False)
+                        homes |= {
+                            one: Home(self.graph.names[rows[0]], dtype, 1, view.half)
+                            for one, view in zip(rows, views, strict=True)
+                            if view
+                        }
+        return homes
 
     def read(self, op: Op, *index: Expr, guard: Expr = TRUE) -> Expr:
         value: Expr = self.views[op].load(*index, guard=guard)
@@ -73,24 +122,31 @@ class _Lowering:
                 sizes += self.rows.shape
                 at[dim] = self.rows.index
             else:
-                ranges.append(self.range(dim))
+                ranges.append(span(self.axis(op, dim), self.tokens if dim == TOKEN else None))
                 sizes.append(ranges[-1].stop)
                 at[dim] = (ranges[-1].axis,)
-        buffer = self.allocate(op, sizes)
-        store = buffer.store(_index(op, at), cast(self.value(op, at), buffer.dtype))
-        return (Nest(tuple(ranges), (store,), self.stages.get(op, "")),)
+        if isinstance(op, g.Outer | g.GroupedOuter):
+            ranges.sort(key=lambda item: (Role.unit, Role.rows, Role.cols).index(item.axis.role))
+        place = self.allocate(op, sizes).load(*_index(op, at))
+        return (Nest(tuple(ranges), (Store(place, cast(self.value(op, at), place.dtype)),), self.stages.get(op, "")),)
 
-    def range(self, dim: Dim) -> Range:
+    def axis(self, op: Op, dim: Dim) -> Axis:
         if dim == TOKEN:
-            return span(axis("token", Role.rows, self.max_tokens), self.tokens)
-        return span(_axis(dim, Role.whole if dim.name == "slot" else Role.cols))
+            return axis("token", Role.rows, self.max_tokens)
+        if isinstance(op, g.Outer | g.GroupedOuter):
+            factors = _factors(op)
+            if dim not in (factor.dims[1] for factor in factors):
+                return _axis(dim, Role.unit)
+            return _axis(dim, Role.cols if dim == factors[-1].dims[1] else Role.rows)
+        return _axis(dim, Role.whole if dim.name == "slot" else Role.cols)
 
-    def allocate(self, op: Op, sizes: list[Expr]) -> Buffer:
+    def allocate(self, op: Op, sizes: list[Expr]) -> View:
         output = op in self.graph.results.values()
-        dtype = storage_type(op.type.element, self.dtype, output)
-        buffer = dense(self.graph.names[op], dtype, *sizes, kind="output" if output else "scratch")
-        self.views[op] = View(buffer)
-        return buffer
+        home = self.homes.get(op) or Home(self.graph.names[op], storage_type(op.type.element, self.dtype, output))
+        shape = sizes if home.at is None else [*sizes[: home.at], 2, *sizes[home.at :]]
+        buffer = dense(home.name, home.dtype, *shape, kind="output" if output else "scratch")
+        self.views[op] = View(buffer, home.at, home.half)
+        return self.views[op]
 
     def value(self, op: Op, at: Mapping[Dim, tuple[Expr, ...]]) -> Expr:
         """The op's element at the given point."""
@@ -98,12 +154,15 @@ class _Lowering:
         match op:
             case g.Linear():
                 depth = _axis(first.dims[1], Role.depth)
-                return reduce("add", depth, read(first, point[0], depth) * read(op.operands[1], point[1], depth))
+                weight = read(op.operands[1], *_index(op.operands[1], {**at, first.dims[1]: (depth,)}))
+                return reduce("add", depth, read(first, point[0], depth) * weight)
             case g.Map():
                 values = [read(operand, *_index(operand, at)) for operand in op.operands]
                 return substitute(op.body, dict(zip(op.arguments, values, strict=True)))
             case g.Reduce():
-                over = _axis(first.dims[1], Role.whole)
+                roles = {"up": Role.cols, "down": Role.cols, "sum": Role.depth}
+                short = first.dims[1] in self.short
+                over = _axis(first.dims[1], Role.whole if short else roles[self.stages[op]])
                 return reduce({"sum": "add"}.get(op.kind, op.kind), over, read(first, *point, over))
             case g.TopK():
                 return top_k(lambda e: read(first, point[0], e), _size(first.dims[1]), op.k, op.groups, point[1])
@@ -120,7 +179,8 @@ class _Lowering:
                 return read(first, self.rows.expert, point[-1])
             case g.GroupedGemm():
                 depth = _axis(first.dims[1], Role.depth)
-                weight = read(op.operands[1], self.rows.expert, point[-1], depth, guard=self.rows.used)
+                index = {**at, op.operands[1].dims[0]: (self.rows.expert,), first.dims[1]: (depth,)}
+                weight = read(op.operands[1], *_index(op.operands[1], index), guard=self.rows.used)
                 return reduce("add", depth, read(first, *self.rows.index, depth) * weight)
             case g.Combine():
                 slot = _axis(op.operands[1].operands[0].dims[1], Role.whole)
@@ -129,7 +189,37 @@ class _Lowering:
                 for gates in op.operands[2:]:
                     term *= read(gates, point[0], slot)
                 return reduce("add", slot, where(used, term, 0.0))
+            case g.Expand():
+                e, earlier = _axis(first.dims[0], Role.whole), axis("earlier", Role.unit, _size(first.dims[0]))
+                end = reduce("add", earlier, where(earlier <= e, minimum(maximum(read(first, earlier), 0), 2**19), 0))
+                return reduce("add", e, cast(end <= point[0], I32))
+            case g.Broadcast():
+                return read(first, *point[:-1])
+            case g.Put():
+                slots = [const(slot) for slot in range(_size(first.dims[1]))]
+                hits = [(equal(read(op.operands[1], point[0], j), point[1]), read(first, point[0], j)) for j in slots]
+                head, *rest = (where(hit, value, 0.0) for hit, value in hits)
+                return sum(rest, head)
+            case g.Unpermute():
+                row, used = self.rows.locate(*point)
+                return where(used, read(first, *(where(used, part, 0) for part in row)), 0.0)
+            case g.Outer() | g.GroupedOuter():
+                if isinstance(op, g.Outer):
+                    depth, start, stop = axis("token", Role.depth, self.max_tokens), ZERO, self.tokens
+                else:
+                    assert self.rows.first is not None
+                    depth = axis("row", Role.depth, evaluate(self.rows.shape[0], {TOKENS: self.max_tokens}))
+                    start, stop = self.rows.first(point[0]), self.rows.first(point[0] + 1)
+                a, *b = (read(factor, depth, *at[factor.dims[1]]) for factor in _factors(op))
+                return reduce("add", depth, a * b[0] if b else a, start, stop)
         raise NotImplementedError(type(op))
+
+
+def _factors(op: Op) -> list[Op]:
+    """An outer product's operands. A gathered one goes first, to the side of the tile that has fewer elements."""
+    return sorted(
+        (one for one in op.operands if not isinstance(one, g.Sort)), key=lambda one: not isinstance(one, g.Permute)
+    )
 
 
 def _size(dim: Dim) -> int:

@@ -14,9 +14,10 @@ from moec.ir.tile import TileKernel
 from moec.ir.verify import verify
 from moec.passes import tma
 from moec.passes.address import address
+from moec.passes.chain import chain_dots
 from moec.passes.epilogue import slice_epilogues
 from moec.passes.fuse import fuse
-from moec.passes.lower import lower
+from moec.passes.lower import Home, lower
 from moec.passes.overlap import overlap_launches
 from moec.passes.sequence import sequence
 from moec.passes.simplify import simplify
@@ -28,13 +29,23 @@ Observer = Callable[[str, Graph | Program[Any]], None]
 # The passes that a target's file may list.
 TARGET_PASSES: dict[str, Callable[[Program[TileKernel]], Program[TileKernel]]] = {
     function.__name__: function
-    for function in (tma.pair_dots, tma.box_loads, slice_epilogues, tma.box_stores, address, sequence, overlap_launches)
+    for function in (
+        chain_dots,
+        tma.pair_dots,
+        tma.box_loads,
+        slice_epilogues,
+        tma.box_epilogues,
+        address,
+        sequence,
+        overlap_launches,
+    )
 }
 
 
 def run_passes(
     graph: Graph,
     inputs: Mapping[str, View],
+    outputs: Mapping[str, Home],
     dtype: DType,
     max_tokens: int,
     schedule: Schedule,
@@ -50,7 +61,7 @@ def run_passes(
         return result
 
     graph = checked("simplify", simplify(checked("build", graph)))
-    kernels = checked("lower", lower(graph, inputs, dtype, max_tokens, schedule))
+    kernels = checked("lower", lower(graph, inputs, outputs, dtype, max_tokens, schedule))
     kernels = checked("fuse", fuse(kernels, schedule))
     program = checked("tile", tile(kernels, schedule, target))
     for name in target.passes:

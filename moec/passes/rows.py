@@ -26,6 +26,7 @@ class Rows:
     expert: Expr
     used: Expr
     locate: Callable[[Expr, Expr], tuple[tuple[Expr, ...], Expr]]  # (token, slot) -> its index, and whether it has one
+    first: Callable[[Expr], Expr] | None = None  # where an expert's rows begin, and the one before's end
 
 
 def _known(expert: Expr, experts: int) -> Expr:
@@ -104,9 +105,12 @@ def sorted_rows(ids: ReadIds, k: int, experts: int, tokens: Expr, max_tokens: in
     )
     scatter = Nest((chunks, span(piece), Range(position, start, stop, const(width))), stores, "scatter")
 
+    offsets, which = dense("offsets", I32, experts + 1), axis("which", Role.rows, experts + 1)
+    starts = Nest((span(which),), (offsets.store((which,), reduce("add", e, where(e < which, total, 0))),), "scatter")
+
     m, p = axis("row_tile", Role.unit, evaluate(most_tiles, {TOKENS: max_tokens})), axis("row", Role.rows, height)
     return Rows(
-        nests=(count, scan, scatter),
+        nests=(count, scan, scatter, starts),
         shape=(slots,),
         ranges=(Range(m, ZERO, tiles.load(0), most_tiles), Range(p, table.load(m, 1), table.load(m, 2), const(height))),
         index=(p,),
@@ -115,4 +119,5 @@ def sorted_rows(ids: ReadIds, k: int, experts: int, tokens: Expr, max_tokens: in
         expert=table.load(m, 0),
         used=TRUE,
         locate=lambda t, j: ((row_of.load(t, j),), row_of.load(t, j) >= 0),
+        first=offsets.load,
     )

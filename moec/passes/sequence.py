@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from moec.ir.expr import Call, Expr, Var, is_call, walk
+from moec.ir.expr import Call, Expr, Var, is_call, terms, walk
 from moec.ir.graph import unique
 from moec.ir.kernel import Access, Program, Store
 from moec.ir.tile import (
@@ -63,7 +63,7 @@ class _Sequencer:
 
     def statements(self, body: Body) -> None:
         for position, item in enumerate(body):
-            stores = tuple(takewhile(lambda later: isinstance(later, Store), body[position:]))
+            stores = tuple(takewhile(lambda later: isinstance(later, Store | Let), body[position:]))
             self.nearby = [node for node in walk(*exprs(stores)) if isinstance(node, Fold)]
             for expr in operands(item):
                 self.place(expr, len(self.scopes) - 1)
@@ -71,7 +71,8 @@ class _Sequencer:
                 self.scopes.append(_Scope(item.var if isinstance(item, For) else None))
                 self.statements(item.body)
                 item = replace(item, body=tuple(self.scopes.pop().body))
-            self.scopes[-1].body.append(item)
+            if not isinstance(item, Let):  # one that comes in only asks for its value now
+                self.scopes[-1].body.append(item)
 
     def depth(self, expr: Expr) -> int:
         """The outermost open scope that may compute the value."""
@@ -108,7 +109,9 @@ class _Sequencer:
             self.place(limit, depth)
         self.scopes.append(_Scope(fold.var))
         for member in folds:
-            self.place(member.args[0], depth + 1, inline=self.uses[member.args[0]] == 1)
+            step = member.args[0]
+            for term in terms(step) if all(isinstance(term, Dot) for term in terms(step)) else [step]:
+                self.place(term, depth + 1, inline=self.uses[term] == 1)
         body = tuple(self.scopes.pop().body)
         self.scopes[depth].body.append(Accumulate(tuple(self.name(member, depth) for member in folds), body))
         self.scopes += inner

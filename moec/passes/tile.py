@@ -70,7 +70,7 @@ class _Cut:
 
 
 def _tile_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> TileKernel:
-    tiling = schedule.tilings[kernel.nests[0].stage]
+    tiling = schedule.tiling(kernel.nests[0].stage)
     persistent = tiling.resident > 0 and not any(isinstance(item, Nest) for nest in kernel.nests for item in nest.body)
     body: list[Statement] = []
     most: Expr = ZERO
@@ -148,7 +148,7 @@ class _Scope:
         index = corner if size == 1 else corner + self.lane(axis, counted)
         length = stop - start
         divides = isinstance(length, Const) and length.value % size == 0
-        return _Cut(index, TRUE if exact and (size == 1 or divides) else InRange((index, stop)))
+        return _Cut(index, TRUE if divides or (exact and size == 1) else InRange((index, stop)))
 
     def body(self, nest: Nest) -> Body:
         result: list[Statement] = []
@@ -160,7 +160,7 @@ class _Scope:
             if item.reads() & written:
                 result.append(Sync("barrier"))
             written |= item.writes()
-            result += _Scope(self.schedule, self.schedule.tilings[item.stage], self.cuts).loops(item, item.ranges)
+            result += _Scope(self.schedule, self.schedule.tiling(item.stage), self.cuts).loops(item, item.ranges)
         return tuple(result)
 
     def loops(self, nest: Nest, ranges: tuple[Range, ...]) -> Body:

@@ -76,12 +76,31 @@ def box_loads(program: Program[TileKernel]) -> Program[TileKernel]:
     return _each(program, lambda kernel: map_exprs(kernel.body, lambda expr: rewrite(expr, rule)))
 
 
-def box_stores(program: Program[TileKernel]) -> Program[TileKernel]:
-    def boxed(store: Store) -> Body:
-        box = _box(store.place, None) if any(isinstance(node, Dot) for node in walk(store.value)) else None
-        return (store if box is None else Store(box, store.value),)
+def box_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
+    def change(kernel: TileKernel) -> Body:
+        nodes = list(walk(*exprs(kernel.body)))
+        # A barrier does not order the copy engine's writes before the block's own reads.
+        read = {node.buffer for node in nodes if isinstance(node, Access)}
 
-    return _each(program, lambda kernel: map_stores(kernel.body, boxed) if kernel.tiling.box_store else kernel.body)
+        # What an epilogue reads comes as boxes too, so that Triton leaves its values in the accumulator's layout.
+        operands = set(walk(*(node for node in nodes if isinstance(node, Dot))))
+        blocks = [node for node in nodes if node not in operands and len(lanes(node)) == 2 and node.dtype.size == 2]
+        boxes = {
+            node: box
+            for node in blocks
+            if isinstance(node, Load) and node.buffer not in kernel.writes() and (box := _box(node, _PAIR)) is not None
+        }
+
+        def boxed(store: Store) -> Body:
+            box = None if store.place.buffer in read else _box(store.place, None)
+            return (store if box is None else Store(box, store.value),)
+
+        wanted = kernel.tiling.box_store and any(isinstance(node, Dot) for node in nodes)
+        return (
+            map_stores(map_exprs(kernel.body, lambda expr: rewrite(expr, boxes.get)), boxed) if wanted else kernel.body
+        )
+
+    return _each(program, change)
 
 
 @dataclass(frozen=True)
@@ -108,7 +127,7 @@ def _box(load: Expr, depth: Lane | None) -> Box | None:
         outer = sides[-2]
         sides[-2:] = [_Side(outer.size * 2, sides[-1].stride, outer.corner * 2, (*outer.span, _PAIR), outer.stop)]
     start = 0
-    if sides[0].stop is not None and depth is None and sides[0].span:
+    if sides[0].stop is not None and sides[0].span:
         # Rows that end inside the buffer: slide the box along a second view of the same rows, until the ones to
         # drop hang over that view's edge.
         rows = sides[0]
@@ -118,6 +137,8 @@ def _box(load: Expr, depth: Lane | None) -> Box | None:
             _Side(rows.size + 1, rows.stride, rows.corner + kept, (), None),
             _Side(const(rows.length), rows.stride, rows.length - kept, rows.span, None),
         ]
+    # Triton drops leading dimensions of length 1 for nothing, and any other by a trip through registers.
+    sides.sort(key=lambda side: bool(side.span) or side.stride == 1)
     inner = sides[-1]
     if not 2 <= len(sides) <= _MOST_DIMS or inner.stride != 1 or inner.length * item % _ALIGNMENT:
         return None

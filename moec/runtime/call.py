@@ -14,14 +14,14 @@ from torch import Tensor
 from moec.backends.base import Executable
 from moec.errors import InputError
 from moec.ir.dtype import DType
-from moec.ir.graph import Graph
+from moec.ir.graph import ROW, Graph
 from moec.ir.target import Target
 from moec.passes.lower import storage_type
 from moec.runtime import layout
 from moec.runtime.definition import Plan, decode
 from moec.runtime.devices import resolve_target
+from moec.runtime.entry import Entry
 from moec.runtime.layout import STACKED, Layout
-from moec.scheduling.shape import MAX_TOKENS, bucket
 
 _CALLS_KEPT = 4096
 _POISON = 0xFF  # NaN in every floating-point type, and -1 in every integer one
@@ -78,10 +78,16 @@ def output_types(definition: str, signature: str, tensors: Sequence[Tensor]) -> 
         if tensor.device != tensors[0].device:
             raise InputError(f"`{name}` is on {tensor.device}, but `{names[0]}` is on {tensors[0].device}")
         _check_shape(graph, name, tuple(tensor.shape), leading)
-    return [
-        ((*leading, *(dim.size or 0 for dim in op.dims[1:])), storage_type(op.type.element, model, True).to_torch())
-        for op in graph.results.values()
-    ]
+    wanted = Entry.parse(entry).wanted
+    if wanted:
+        whole = decode(definition).graph(Entry.parse(entry).name, names)
+        found = [(layout.expected_shape(whole, keyword), dtype) for keyword, dtype in wanted]
+    else:
+        found = [
+            (layout.tensor_shape(graph, op), storage_type(op.type.element, model, True))
+            for op in graph.results.values()
+        ]
+    return [((*(leading if first is None else (first,)), *rest), dtype.to_torch()) for (first, *rest), dtype in found]  # type: ignore[arg-type]
 
 
 def _check_shape(graph: Graph, name: str, shape: tuple[int, ...], leading: tuple[int, ...]) -> None:
@@ -103,9 +109,12 @@ def _check_shape(graph: Graph, name: str, shape: tuple[int, ...], leading: tuple
 def _rows(graph: Graph, name: str, tensor: Tensor) -> Tensor:
     """The tensor with the graph's own dimensions. This copies only where rows are not evenly spaced, or are columns."""
     tensor = tensor.reshape([-1 if size is None else size for size in layout.expected_shape(graph, name)])
+    if layout.supplied(graph, name)[0].dims[0] == ROW:
+        return tensor.contiguous()
     # Stored by column, its strides would put the token count into the kernels.
     by_column = layout.has_tokens(graph, name) and tensor.dim() > 1 and 0 < tensor.stride(0) < tensor.stride(1)
-    return tensor.contiguous() if by_column else tensor
+    repeats = any(size > 1 and not stride for size, stride in zip(tensor.shape[-2:], tensor.stride()[-2:], strict=True))
+    return tensor.contiguous() if by_column or repeats else tensor
 
 
 def _layouts(graph: Graph, given: dict[str, Tensor]) -> dict[str, Layout]:
@@ -155,11 +164,12 @@ def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call
     results, graph = output_types(definition, signature, tensors), asked.graph(entry, names)
     tokens = math.prod(tensors[0].shape[:-1])
     if tokens == 0:
-        return lambda _: [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results]
+        return lambda _: [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in results]
     copies = (_rows(graph, name, t).data_ptr() != t.data_ptr() for name, t in zip(names, tensors, strict=True))
-    if tokens > MAX_TOKENS or any(copies):
-        return lambda tensors: _in_slices(definition, signature, graph, tensors, results)
-    plan = cached_plan(kind_of(definition, signature, tensors), bucket(tokens))
+    most = asked.bucket(tokens, entry)
+    if tokens > most or any(copies):
+        return lambda tensors: _in_slices(definition, signature, tensors, results, most)
+    plan = cached_plan(kind_of(definition, signature, tensors), most)
     order = [names.index(keyword) for keyword in plan.keywords]
     return bind(plan.executable, order, results, tokens, device, asked.simulate)
 
@@ -190,17 +200,36 @@ def bind(
     return call
 
 
-def _in_slices(
-    definition: str, signature: str, graph: Graph, tensors: Sequence[Tensor], results: Results
-) -> list[Tensor]:
-    names = signature.split()[1:]
-    rows = [_rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)]
-    if len(rows[0]) <= MAX_TOKENS:
-        return [out.view(shape) for out, (shape, _) in zip(run(definition, signature, rows), results, strict=True)]
-    outputs = [rows[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
-    for start in range(0, len(rows[0]), MAX_TOKENS):
-        piece = slice(start, start + MAX_TOKENS)
-        sliced = [row[piece] if layout.has_tokens(graph, name) else row for name, row in zip(names, rows, strict=True)]
-        for output, part in zip(outputs, run(definition, signature, sliced), strict=True):
-            output.view(-1, *part.shape[1:])[piece] = part
-    return outputs
+def _in_slices(definition: str, signature: str, tensors: Sequence[Tensor], results: Results, most: int) -> list[Tensor]:
+    entry, *names = signature.split()
+    graph = decode(definition).graph(entry, names)
+    given = {name: _rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)}
+    tokens = len(given[names[0]])
+    if tokens <= most:
+        parts = run(definition, signature, list(given.values()))
+        return [part.view(shape) for part, (shape, _) in zip(parts, results, strict=True)]
+    # A result with no row for each token, such as a weight's gradient, is a sum over the slices.
+    homes = {
+        f"d_{op.name}": keyword
+        for keyword, _ in Entry.parse(entry).wanted
+        for op in layout.supplied(decode(definition).graph(entry.split(":")[0], names), keyword)
+    }
+    by_token = list({homes.get(name, name): op.dims[0].size is None for name, op in graph.results.items()}.values())
+    outputs = [
+        tensors[0].new_empty(shape, dtype=dtype) if rows else tensors[0].new_zeros(shape, dtype=torch.float32)
+        for (shape, dtype), rows in zip(results, by_token, strict=True)
+    ]
+    for start in range(0, tokens, most):
+        piece = slice(start, start + most)
+        sliced = {name: value[piece] if layout.has_tokens(graph, name) else value for name, value in given.items()}
+        if "counts" in given and entry.startswith("grouped"):
+            ends = (given["counts"].clamp(min=0).cumsum(0) - start).clamp(0, most)
+            sliced["counts"] = ends.diff(prepend=ends.new_zeros(1))
+        for output, part, rows in zip(
+            outputs, run(definition, signature, list(sliced.values())), by_token, strict=True
+        ):
+            if rows:
+                output.view(-1, *part.shape[1:])[piece] = part
+            else:
+                output += part
+    return [output.to(dtype) for output, (_, dtype) in zip(outputs, results, strict=True)]

@@ -14,6 +14,7 @@ from moec.ir.dtype import DType
 from moec.ir.interpret import interpret, top_k
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer
+from moec.runtime.entry import derivative
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _KEY_ROUNDING = 2e-5  # what an fp32 sum over the hidden size may lose, relative to a row's largest key
@@ -53,6 +54,10 @@ def random_inputs(
         if kind.is_floating_point:
             spread = 1.0 if per_token else 0.05 if keyword.endswith("bias") else shape[-1] ** -0.5
             tensors[keyword] = torch.empty(shape, dtype=kind, device=device).normal_(0, spread, generator=generator)
+        elif keyword == "counts":
+            tensors[keyword] = torch.randint(experts, (tokens,), generator=generator, device=device).bincount(
+                minlength=experts
+            )
         elif len(shape) == 1:
             tensors[keyword] = torch.randint(_TABLE_ROWS, shape, generator=generator, device=device)
         else:
@@ -66,7 +71,7 @@ def graph_inputs(graph: g.Graph, tensors: Mapping[str, Tensor]) -> dict[str, Ten
     inputs = {}
     for keyword, tensor in tensors.items():
         ops = layout.supplied(graph, keyword)
-        tensor = tensor.detach().reshape([size or -1 for size in layout.expected_shape(graph, keyword)])
+        tensor = tensor.reshape([size or -1 for size in layout.expected_shape(graph, keyword)])
         parts = tensor.chunk(2, layout.STACKED[keyword][2]) if len(ops) == 2 else (tensor,)
         inputs |= {op.name: part for op, part in zip(ops, parts, strict=True)}
     return inputs
@@ -105,6 +110,7 @@ def compare(
     return Comparison(*distance(out, expected), wrong, TOLERANCE[tensors["x"].dtype])
 
 
+@torch.no_grad()
 def reference(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: str = "forward") -> tuple[Tensor, int]:
     """The first result in float64, on the op's own ids, and how many tokens those ids misroute."""
     graph = op.definition.graph(entry, tensors)
@@ -122,6 +128,7 @@ def reference(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: str = "fo
     return torch.cat(parts), wrong
 
 
+@torch.no_grad()
 def _own_ids(op: CompiledLayer, graph: g.Graph, choice: g.TopK, tensors: Mapping[str, Tensor]) -> Tensor:
     if isinstance(op.definition.layer, g.Graph):
         results = graph.results if choice in graph.results.values() else {**graph.results, "own_ids": choice}
@@ -131,3 +138,46 @@ def _own_ids(op: CompiledLayer, graph: g.Graph, choice: g.TopK, tensors: Mapping
         return outputs[list(results.values()).index(choice)]
     needed = op.definition.graph("route").inputs
     return op._run("route", {name: tensors[name] for name in needed})[0]
+
+
+def compare_gradients(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: str = "forward") -> dict[str, float]:
+    """Each gradient's distance from float64 autograd's, for random gradients of the results.
+
+    Those of `x` are judged for each token too. The contract allows twice `TOLERANCE`.
+    """
+    graph = op.definition.graph(entry, tensors)
+    assert graph.lead is not None
+    dtype = tensors[graph.lead.name].dtype
+    leaves = {name: tensor.detach().requires_grad_(tensor.is_floating_point()) for name, tensor in tensors.items()}
+    outputs = op._run(entry, {graph.lead.name: leaves[graph.lead.name], **leaves})
+    generator = torch.Generator(outputs[0].device).manual_seed(0)
+    seeds = {
+        name: torch.empty_like(out).normal_(generator=generator)
+        for name, out in zip(graph.results, outputs, strict=True)
+        if out.is_floating_point()
+    }
+    floats = [name for name, tensor in leaves.items() if tensor.requires_grad]
+    results = [out for out in outputs if out.is_floating_point()]
+    found = torch.autograd.grad(results, [leaves[name] for name in floats], list(seeds.values()), allow_unused=True)
+
+    wide = {
+        name: tensor.detach().double().requires_grad_() if name in floats else tensor
+        for name, tensor in tensors.items()
+    }
+    choice = next((step for step in graph.ops if isinstance(step, g.TopK)), None)
+    ids = _own_ids(op, graph, choice, tensors).reshape(-1, choice.k) if choice else None
+    # At a kink such as a clamp's edge, the derivative is taken at the pre-activation as it was stored.
+    stored = {saved.operands[0]: dtype for saved in derivative(graph).saved.values() if saved.type.element == "model"}
+    values = interpret(graph, graph_inputs(graph, wide), ids=ids, rounded=stored)
+    loss = sum(
+        ((values[name] * seed.reshape(values[name].shape)).sum() for name, seed in seeds.items()), torch.zeros(())
+    )
+    expected = torch.autograd.grad(loss, [wide[name] for name in floats], allow_unused=True)
+    errors = {}
+    for name, got, wanted in zip(floats, found, expected, strict=True):
+        if got is None or wanted is None:
+            errors[name] = 0.0 if all(one is None or not one.any() for one in (got, wanted)) else math.inf
+        else:
+            overall, worst = distance(got, wanted.reshape(-1, wanted.shape[-1]))
+            errors[name] = max(overall, worst) if name == graph.lead.name else overall
+    return errors

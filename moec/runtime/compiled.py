@@ -27,6 +27,8 @@ class CompiledLayer:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self._text = definition.encode()
+        self._training = ":keep" if definition.recompute else ":save"
+        self._results = {"forward": len(definition.graph().results), "route": 2, "route_with_logits": 3}
         self._own_router_input = isinstance(definition.layer, LayerSpec) and definition.layer.router_input
 
     def __call__(self, x: Tensor, **tensors: Tensor | None) -> Any:
@@ -43,10 +45,16 @@ class CompiledLayer:
         """The routed experts alone, with the caller's routing. An id that names no expert adds nothing."""
         return self._run("experts", {"x": x, "ids": ids, "gates": gates, **tensors})[0]
 
+    def grouped(self, rows: Tensor, counts: Tensor, **tensors: Tensor | None) -> Tensor:
+        """Each expert on its own rows, which come sorted: `counts[e]` for expert e. Any rows after those give zeros."""
+        return self._run("grouped", {"x": rows, "counts": counts, **tensors})[0]
+
     def _run(self, entry: str, given: dict[str, Any]) -> list[Tensor]:
         definition, signature, tensors = self.arguments(entry, given)
-        tracked = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
-        return (ops.forward if tracked else ops.infer)(definition, signature, tensors)
+        if not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])):
+            return ops.infer(definition, signature, tensors)
+        results = ops.forward(definition, entry + self._training + signature[len(entry) :], tensors)
+        return results[: self._results.get(entry, 1)]
 
     def arguments(self, entry: str, given: dict[str, Any]) -> tuple[str, str, list[Tensor]]:
         """What the torch op takes for a call of an entry point with these keywords."""
@@ -77,12 +85,15 @@ def compile(
     backend: str = "auto",
     simulate: bool = False,
     *,
+    recompute: bool = False,
+    batch_invariant: bool = False,
     schedule: Schedule | None = None,
 ) -> CompiledLayer:
     """A torch op for the layer. Kernels are built at the first call of each kind, or by `moec.warmup`.
 
     `target="auto"` follows the tensors' device. `simulate=True` runs a GPU target's kernels on CPU tensors.
-    `schedule` replaces the stored or predicted one, for every token count.
+    `recompute=True` saves only the input and the routing for the backward pass, which computes the rest again.
+    `batch_invariant=True` makes a token's output the same bits in any batch. `schedule` replaces the stored or predicted one, for every token count.
     """
     if isinstance(spec, Graph):
         verify(spec)
@@ -92,4 +103,6 @@ def compile(
         executable_type(backend, load_target(target))
     elif backend not in ("auto", "triton", "tvm"):
         raise InputError(f"unknown back end {backend!r}; the back ends are triton and tvm")
-    return CompiledLayer(Definition(spec, target.lower(), backend, simulate, schedule))
+    return CompiledLayer(
+        Definition(spec, target.lower(), backend, simulate, schedule, bool(recompute), bool(batch_invariant))
+    )

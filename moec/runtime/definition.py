@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from moec.backends.base import Executable, executable_type
@@ -12,15 +12,19 @@ from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.ir.kernel import Program
-from moec.ir.tile import TileKernel
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
+from moec.ir.tile import TileKernel
 from moec.passes.build import build
 from moec.passes.pipeline import Observer, run_passes
+from moec.runtime.entry import Entry, gradient_homes, phase_graph
 from moec.runtime.layout import Layout, views
-from moec.scheduling.choose import choose
-from moec.scheduling.shape import Shape
+from moec.scheduling.choose import choose, for_training
+from moec.scheduling.shape import Shape, bucket
 from moec.spec import LayerSpec
+
+INVARIANT_BUCKET = 8192
+INVARIANT_TOKENS = {"cuda": 2048, "cpu": 64}  # a batch-invariant layer is scheduled as for this many
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Definition:
     backend: str = "auto"
     simulate: bool = False
     schedule: Schedule | None = None  # None: the best known for each bucket
+    recompute: bool = False
+    batch_invariant: bool = False
 
     def encode(self) -> str:
         """All of it as text. The torch op takes this, so a traced program means the same in any process."""
@@ -52,18 +58,25 @@ class Definition:
             defaults = LayerSpec.__dataclass_fields__
             layer = {key: value for key, value in self.layer.to_dict().items() if value != defaults[key].default}
         schedule = self.schedule and self.schedule.to_dict()
-        return json.dumps([layer, self.target, self.backend, self.simulate, schedule], separators=(",", ":"))
+        return json.dumps(
+            [layer, self.target, self.backend, self.simulate, schedule, self.recompute, self.batch_invariant],
+            separators=(",", ":"),
+        )
 
     def graph(self, entry: str = "forward", given: Collection[str] = ()) -> Graph:
+        """`entry` is an `Entry`, as text. `given` holds the call's keywords."""
+        parsed = Entry.parse(entry)
         if isinstance(self.layer, LayerSpec):
-            return _built(self.layer, entry, frozenset(given) & {"ids", "residual"})
-        if entry != "forward":
-            raise InputError(f"`{entry}` needs an op compiled from a LayerSpec; a graph has just its own results")
-        return self.layer
+            return phase_graph(_built(self.layer, parsed.name, frozenset(given) & {"ids", "residual"}), parsed)
+        if parsed.name != "forward":
+            raise InputError(f"`{parsed.name}` needs an op compiled from a LayerSpec; a graph has just its own results")
+        return phase_graph(self.layer, parsed)
 
-    def shape(self, dtype: DType) -> Shape:
-        # Every entry point is scheduled as the whole layer is, so that `route` rounds its logits the same way.
-        return Shape.of(self.graph(), dtype)
+    def shape(self, dtype: DType, entry: str = "forward") -> Shape:
+        # Entry points are scheduled as the whole layer is, so that `route` rounds its logits the same way.
+        parsed = Entry.parse(entry)
+        shape = Shape.of(self.graph("grouped" if parsed.name == "grouped" else "forward"), dtype)
+        return replace(shape, backward=parsed.phase == "backward")
 
     def plan(
         self,
@@ -74,14 +87,26 @@ class Definition:
         tf32: bool = False,
         observe: Observer | None = None,
     ) -> Plan:
-        graph = self.graph(entry, layouts)
-        dtype = layouts["x" if "x" in layouts else "router_input"].dtype
-        schedule, origin = (self.schedule, "given") if self.schedule else choose(self.shape(dtype), target, max_tokens)
+        graph, parsed = self.graph(entry, layouts), Entry.parse(entry)
+        assert graph.lead is not None
+        dtype = layouts[graph.lead.name].dtype
+        shape = self.shape(dtype, entry)
+        typical = min(max_tokens, INVARIANT_TOKENS[target.device]) if self.batch_invariant else max_tokens
+        schedule, origin = (self.schedule, "given") if self.schedule else choose(shape, target, typical)
+        if parsed.phase in ("save", "redo", "backward"):
+            schedule = for_training(schedule, shape, target, typical)
         inputs, keywords = views(graph, layouts, max_tokens)
-        program = run_passes(graph, inputs, dtype, max_tokens, schedule, target, observe)
-        return Plan(
-            program, executable_type(self.backend, target)(program, target, tf32), tuple(keywords), schedule, origin
-        )
+        outputs = gradient_homes(self.graph(parsed.name, layouts), parsed)
+        program = run_passes(graph, inputs, outputs, dtype, max_tokens, schedule, target, observe)
+        executable = executable_type(self.backend, target)(program, target, tf32)
+        return Plan(program, executable, tuple(keywords), schedule, origin)
+
+    def bucket(self, tokens: int, entry: str) -> int:
+        """The most tokens that this call's kernels serve. A longer call runs in slices of that many."""
+        if self.batch_invariant:
+            return INVARIANT_BUCKET  # the very same kernels at every count, so sums run in the same order
+        # Rows that come sorted are slots, of which a batch has several times as many as tokens.
+        return bucket(tokens, 8 if entry.startswith("grouped") else 1)
 
 
 _built = lru_cache(256)(build)
@@ -89,10 +114,11 @@ _built = lru_cache(256)(build)
 
 @lru_cache(1024)
 def decode(text: str) -> Definition:
-    layer, target, backend, simulate, schedule = json.loads(text)
-    schedule = schedule and Schedule.from_dict(schedule)
+    layer, target, backend, simulate, schedule, *options = json.loads(text)
     if isinstance(layer, str):
         from moec.ir.parse import parse_graph
 
-        return Definition(parse_graph(layer), target, backend, simulate, schedule)
-    return Definition(LayerSpec(**layer), target, backend, simulate, schedule)
+        layer = parse_graph(layer)
+    else:
+        layer = LayerSpec(**layer)
+    return Definition(layer, target, backend, simulate, schedule and Schedule.from_dict(schedule), *options)

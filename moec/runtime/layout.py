@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from moec.errors import InputError
 from moec.ir.dtype import F32, I32, I64, DType
 from moec.ir.expr import Expr, const
-from moec.ir.graph import TOKEN, Graph, Input
+from moec.ir.graph import ROW, TOKEN, Graph, Input, Op
 from moec.ir.kernel import Buffer, View, dense
 from moec.passes.lower import token_count
 
@@ -65,17 +65,24 @@ def check_keywords(graph: Graph, given: list[str]) -> None:
 def expected_shape(graph: Graph, keyword: str) -> tuple[int | None, ...]:
     ops = supplied(graph, keyword)
     at = STACKED[keyword][2] if len(ops) == 2 else -1
-    return tuple(dim.size and dim.size * (2 if position == at else 1) for position, dim in enumerate(ops[0].dims))
+    sizes = tensor_shape(graph, ops[0])
+    return tuple(size and size * (2 if position == at else 1) for position, size in enumerate(sizes))
+
+
+def tensor_shape(graph: Graph, op: Op) -> tuple[int | None, ...]:
+    """Outside the kernels, rows are [token, slot]: the same number of them, in their sorted order."""
+    dims = (*graph.sort.operands[0].dims, *op.dims[1:]) if graph.sort and op.dims[0] == ROW else op.dims
+    return tuple(dim.size for dim in dims)
 
 
 def has_tokens(graph: Graph, keyword: str) -> bool:
-    return supplied(graph, keyword)[0].dims[0] == TOKEN
+    return supplied(graph, keyword)[0].dims[0] in (TOKEN, ROW)
 
 
 def usual_dtype(graph: Graph, keyword: str, model: DType) -> DType:
     if supplied(graph, keyword)[0].type.element == "index":
         return I64
-    return F32 if keyword in ("selection_bias", "gates") else model
+    return F32 if keyword in ("selection_bias", "gates", "d_gates", "d_logits") else model
 
 
 def usual_layouts(graph: Graph, model: DType, table_rows: int = 2**17) -> dict[str, Layout]:
@@ -100,7 +107,7 @@ def normalized(layout: Layout) -> Layout:
 
 def check_dtypes(graph: Graph, dtypes: Mapping[str, DType | None], names: Mapping[str, str]) -> DType:
     """The model's dtype. `names` spells each tensor's dtype as the caller knows it."""
-    lead = "x" if "x" in dtypes else "router_input"
+    lead = next(iter(dtypes))
     model = dtypes[lead]
     if model is None or not model.floating:
         raise InputError(f"`{lead}` is {names[lead]}; moec computes in bfloat16, float16 or float32")
@@ -128,7 +135,9 @@ def views(graph: Graph, layouts: Mapping[str, Layout], max_tokens: int) -> tuple
             continue
         shape: list[Expr] = [token_count(max_tokens) if size is None else const(size) for size in layout.shape]
         strides, name, pair, at = list(layout.strides), keyword, [op.name for op in ops], None
-        if len(ops) == 2:
+        if ops[0].dims[0] == ROW:
+            shape[:2], strides[:2] = [shape[0] * shape[1]], [strides[1]]
+        elif len(ops) == 2:
             at = STACKED[keyword][2]
             shape[at : at + 1] = const(2), shape[at] // 2
             strides.insert(at, strides[at] * (ops[0].dims[at].size or 1))

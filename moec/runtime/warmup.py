@@ -44,14 +44,17 @@ def warmup(
         kinds = [_usual_kind(model, dtype or torch.bfloat16, device)]
     if not kinds:
         raise InputError(f"{type(model).__name__} holds no moec layer; call moec.patch on it first")
-    sizes = [1 << n for n in range(bucket(max_tokens).bit_length())]
+    counts = [1 << n for n in range(bucket(max_tokens).bit_length())]
+    needed = list(
+        dict.fromkeys((kind, decode(kind.definition).bucket(n, kind.entry)) for kind in kinds for n in counts)
+    )
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         # The passes hold the interpreter's lock and the compilers mostly do not, so one feeds the others.
-        plans = ((kind, call.cached_plan(kind, size)) for kind in kinds for size in sizes)
+        plans = ((kind, call.cached_plan(kind, size)) for kind, size in needed)
         builds = [pool.submit(plan.executable.build) for kind, plan in plans if not decode(kind.definition).simulate]
         for build in builds:
             build.result()
-    return len(kinds) * len(sizes)
+    return len(needed)
 
 
 def _kind(op: CompiledLayer, entry: str, tensors: dict[str, Tensor]) -> call.Kind:

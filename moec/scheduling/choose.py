@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 
 from moec.errors import InputError
 from moec.ir.schedule import Schedule
@@ -25,3 +26,11 @@ def choose(shape: Shape, target: Target, tokens: int) -> tuple[Schedule, str]:
         if record:
             return record.schedule, f"{origin}, measured on {key.device} with {key.toolchain} on {record.date}"
     return model_of(target).outlines(shape, target, tokens)[0], "cost model"
+
+
+def for_training(schedule: Schedule, shape: Shape, target: Target, tokens: int) -> Schedule:
+    """Saved rows are sorted, so training always sorts. It keeps the logits' tiling, and so chooses the same experts."""
+    if schedule.family != "decode":
+        return schedule
+    outline = model_of(target).outlines(replace(shape, backward=True), target, tokens)[0]
+    return replace(outline, tilings={**outline.tilings, "logits": schedule.tilings["logits"]}, fuse_logits=False)

@@ -7,53 +7,53 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
-from moec.ir.schedule import STAGES, Schedule, Tiling, power_of_two
+from moec.ir.schedule import BACKWARD_STAGES, STAGES, Schedule, Tiling, power_of_two
 from moec.ir.target import Target
-from moec.scheduling.hopper_cost import Job, Structure, seconds
+from moec.scheduling.hopper_cost import NEVER, seconds
+from moec.scheduling.job import Job, Structure
+from moec.scheduling.shape import Shape
 
 MOST_UNSORTED = 32  # tokens
-MOST_CHUNKS_UNSCANNED = 256  # without a scan launch, every block of the scatter reads every chunk's counts
 _STEP_ELEMENTS = 64  # for each thread; more would spill
 
 
-def outlines(shape, target, tokens):
+def outlines(shape: Shape, target: Target, tokens: int) -> list[Schedule]:
     job = Job(shape, target, tokens)
-    ranked = sorted(_structures(job), key=lambda structure: _total(job, structure))
-    best = ranked[0]
+    best, *others = sorted(_structures(job), key=lambda structure: _total(job, structure))
     # Experts and routing hardly affect each other, so vary one at a time.
-    wanted = {(one.family, one.height): one for one in reversed(ranked)}
-    chosen = [one for one in ranked if one in wanted.values() or (one.family, one.height) == (best.family, best.height)]
-    schedules = [_schedule(job, one) for one in chosen]
-    return [schedules[0], replace(schedules[0], dependent=not schedules[0].dependent), *schedules[1:]]
+    experts = {(one.family, one.height): one for one in reversed(others) if one.seen_by("up") != best.seen_by("up")}
+    routings = [one for one in others if one.seen_by("up") == best.seen_by("up")][:4]
+    first = _schedule(job, best)
+    rest = [_schedule(job, one) for one in others if one in (*experts.values(), *routings) and _total(job, one) < NEVER]
+    return [first, replace(first, dependent=not first.dependent), *rest]
 
 
-def tilings(stage, schedule, shape, target, tokens):
-    height = 0 if schedule.family == "decode" else schedule.tilings["up"].rows
-    structure = Structure(schedule.family, height, schedule.chunk, schedule.fuse_logits)
-    return [tiling for _, tiling in _ranked(Job(shape, target, tokens), structure.seen_by(stage), stage)]
+def tilings(stage: str, schedule: Schedule, shape: Shape, target: Target, tokens: int) -> list[Tiling]:
+    return [tiling for _, tiling in _ranked(Job(shape, target, tokens), Structure.of(schedule).seen_by(stage), stage)]
 
 
 def _schedule(job: Job, structure: Structure) -> Schedule:
-    best = {stage: (_ranked(job, structure.seen_by(stage), stage) or [(0, Tiling())])[0][1] for stage in STAGES}
+    stages = (*STAGES, *BACKWARD_STAGES) if job.shape.backward else STAGES
+    best = {stage: (_ranked(job, structure.seen_by(stage), stage) or [(0, Tiling())])[0][1] for stage in stages}
     return Schedule(structure.family, best, structure.chunk, structure.fuse_logits, dependent=False)
 
 
 def _total(job: Job, structure: Structure) -> float:
     stages = [_ranked(job, structure.seen_by(stage), stage) for stage in structure.stages(job)]
-    return sum(ranked[0][0] if ranked else float("inf") for ranked in stages)
+    return sum(ranked[0][0] if ranked else NEVER for ranked in stages)
 
 
 def _structures(job: Job) -> Iterator[Structure]:
-    if job.tokens == 1 or (job.tokens <= MOST_UNSORTED and job.slots <= 2 * job.shape.experts):
+    shape, load = job.shape, job.load
+    if not shape.backward and job.tokens <= MOST_UNSORTED and job.slots <= max(2 * shape.experts, shape.top_k):
         yield Structure("decode", 0, 16, False)
-    load = job.slots / job.shape.experts
     heights = [("stream", rows) for rows in (16, 32, 64) if rows <= max(16, 8 * load) and load <= 4 * rows]
-    heights += [("tile", rows) for rows in ((64, 128) if job.shape.dtype.size == 2 else (64,)) if 4 * load >= rows]
-    for (family, height), chunk, fused in product(heights, (4, 8, 16, 32, 64, 128, 256), (False, True)):
+    heights += [("tile", rows) for rows in ((64, 128) if shape.dtype.size == 2 else (64,)) if 4 * load >= rows]
+    for (family, height), chunk, fused in product(heights, _sizes(4, 4096, job.tokens), (False, True)):
         chunks = -(-job.tokens // chunk)
-        if chunk > max(job.tokens, 4) or (fused and not 16 <= chunk <= 128):
-            continue
-        if (chunks >= 32 or chunk <= 32) and chunks <= (1024 if fused else MOST_CHUNKS_UNSCANNED):
+        # Without a scan launch, every block of the scatter reads every chunk's counts.
+        fits = 16 <= chunk <= 128 and chunks <= 1024 if fused else chunks <= 256
+        if fits and (chunk <= 32 or chunks >= 32):
             yield Structure(family, height, chunk, fused)
 
 
@@ -61,9 +61,9 @@ def _structures(job: Job) -> Iterator[Structure]:
 def _ranked(job: Job, structure: Structure, stage: str) -> list[tuple[float, Tiling]]:
     if structure.family == "decode" and stage not in ("logits", "select", "up", "down"):
         return []
-    options = _unsorted if structure.family == "decode" and stage in ("up", "down") else _SPACES[stage]
-    timed = [(seconds(job, structure, stage, tiling), tiling) for tiling in dict.fromkeys(options(job, structure, stage))]
-    return sorted((pair for pair in timed if pair[0] < float("inf")), key=lambda pair: pair[0])
+    space = _unsorted if structure.family == "decode" and stage in ("up", "down") else _SPACES[stage]
+    timed = [(seconds(job, structure, stage, tiling), tiling) for tiling in dict.fromkeys(space(job, structure, stage))]
+    return sorted((pair for pair in timed if pair[0] < NEVER), key=lambda pair: pair[0])
 
 
 def _sizes(least: int, most: int, extent: int) -> list[int]:
@@ -85,7 +85,11 @@ def _logits(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     depths = (32,) if wide else (64, 128, 256)
     for rows, cols, depth, split, warps in product(heights, _sizes(16, 256, choices), depths, splits, (4, 8)):
         elements = rows * cols // (32 * warps)
-        if elements <= (32 if wide else 128) and (warps == 4 or rows * cols >= 64 * 64) and depth * split <= max(hidden, 64):
+        if (
+            elements <= (32 if wide else 128)
+            and (warps == 4 or rows * cols >= 64 * 64)
+            and depth * split <= max(hidden, 64)
+        ):
             yield Tiling(rows, cols, depth, warps, stages=4, split=split, swap=rows < 64 <= cols)
 
 
@@ -94,7 +98,7 @@ def _select(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     for rows, warps in product(_sizes(1, 64, min(structure.chunk, job.tokens)), (1, 2, 4, 8, 16)):
         if structure.fuse_logits and warps != 4:
             continue
-        if rows == 1 or rows * max(width, 32) <= 32 * warps * 32:
+        if rows == 1 or rows * max(width, 32) <= 32 * warps * (8 if job.shape.backward else 32):
             yield Tiling(rows, min(width, 128), warps=warps)
 
 
@@ -120,38 +124,62 @@ def _combine(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     slots = power_of_two(job.shape.top_k)
     for rows, cols, warps in product((1, 2, 4), _sizes(256, 2048, job.shape.hidden), (1, 2, 4, 8)):
         elements = rows * slots * cols // (32 * warps)
-        if rows <= job.tokens and cols >= 128 * warps and (elements <= 2 * _STEP_ELEMENTS or (rows, cols, warps) == (1, 256, 2)):
+        if (
+            rows <= job.tokens
+            and cols >= 128 * warps
+            and (elements <= 2 * _STEP_ELEMENTS or (rows, cols, warps) == (1, 256, 2))
+        ):
             yield Tiling(rows, cols, warps=warps)
 
 
 def _sorted(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
-    rows, halves = structure.height, job.halves(stage)
-    width, reach = job.sides(stage)
+    rows, sides = structure.height, job.accumulators(stage)
+    width, depth = job.sides(stage)
+    heavy = job.shape.backward and stage == "up"  # its epilogue reads the saved values, and stores three
+    slices = (8, 4) if heavy else (1, 2)
     if job.shape.dtype.size == 4:
-        for cols, depth in product(_sizes(16, 64, width), (16, 32)):
-            if rows * cols * halves <= 64 * 64:
-                yield Tiling(rows, cols, depth, stages=3, group=8)
+        for cols, step in product(_sizes(16, 64, width), (16, 32)):
+            if rows * cols * sides <= 64 * 64:
+                yield Tiling(rows, cols, step, stages=3, group=8)
     elif structure.family == "stream":
-        for cols, depth, stages, resident in product(_sizes(64, 256 // halves, width), _sizes(64, 256, reach), (3, 4, 6), (0, 1, 2)):
-            yield Tiling(rows, cols, depth, 4, stages, swap=True, resident=resident, flatten=resident > 0, group=8 if job.tall else 1)
+        group = 8 if job.shape.shared or job.load > rows / 2 else 1
+        for cols, step, stages, resident in product(
+            _sizes(64, 64 if heavy else 256 // sides, width), _sizes(64, 256, depth), (3, 4, 6), (0, 1, 2)
+        ):
+            yield Tiling(rows, cols, step, 4, stages, swap=True, resident=resident, flatten=resident > 0, group=group)
     else:
-        for cols, stages, resident, group in product(_sizes(128 // halves, 256 // halves, width), (3, 4, 5), (0, 1, 2), (1, 8)):
-            for warps in (4, 8):
-                if not 64 <= rows * cols * halves // (32 * warps) <= 128 or warps * 16 > rows:
-                    continue
-                plain = Tiling(rows, cols, 64, warps, stages, resident=resident, flatten=resident > 0, group=group)
-                yield plain
-                yield replace(plain, box_store=True)
-                if resident:
-                    yield replace(plain, box_store=True, slices=2)
-                    yield replace(plain, box_store=True, flatten=False)
+        for cols, group, count in product(_sizes(128 // sides, 256 // sides, width), (8, 1), slices):
+            options = _large(Tiling(rows, cols, 64, group=group, slices=count), sides)
+            yield from (one for one in options if not heavy or not one.flatten)
+
+
+def _large(tile: Tiling, sides: int) -> Iterator[Tiling]:
+    """The ways to run a tile that fills the matrix units."""
+    for warps, stages, resident, box_store in product((8, 4), (4, 3, 5), (1, 2, 0), (False, True)):
+        if 64 <= tile.rows * tile.cols * sides // (32 * warps) <= 128 and 16 * warps <= tile.rows:
+            for flatten in (True, False) if resident else (False,):
+                yield replace(tile, warps=warps, stages=stages, resident=resident, flatten=flatten, box_store=box_store)
+
+
+def _outer(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
+    if job.shape.dtype.size == 4:
+        yield Tiling(64, 64, 16, stages=3)
+        return
+    for cols, depth in product(_sizes(128, 256, job.shape.inner), _sizes(32, 64, int(job.load))[-1:]):
+        # Tiles differ in depth from one expert to the next, so the hardware shares them out best.
+        yield from (one for one in _large(Tiling(128, cols, depth), 1) if not one.resident)
+
+
+def _sum(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
+    yield Tiling(16, 64, 64, unroll=2)
+    yield Tiling(16, 128, 32, unroll=4)
 
 
 def _unsorted(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     width, reach = job.sides(stage)
     # Every token goes through a block together where that reads the shared expert once.
     rows = min(job.tokens, 4) if job.shape.shared else 1
-    across = job.halves(stage) * rows * (power_of_two(job.shape.top_k) if stage == "down" else 1)
+    across = job.accumulators(stage) * rows * (power_of_two(job.shape.top_k) if stage == "down" else 1)
     group = power_of_two(job.slots) if job.tokens > 1 else 1
     for cols, depth, warps in product(_sizes(1, 32, width), _sizes(32, 8192, reach), (2, 4, 8)):
         elements, steps = across * cols * depth // (32 * warps), -(-reach // depth)
@@ -159,11 +187,17 @@ def _unsorted(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
         if not smallest and not 16 <= elements <= _STEP_ELEMENTS * (2 if steps == 1 else 1):
             continue
         tiling = Tiling(rows, cols, depth, warps, group=group)
-        for option in [tiling] if steps == 1 else [
-            *(replace(tiling, unroll=min(steps, unroll)) for unroll in (1, 2, 4, 8) if unroll * elements <= 256),
-            *(replace(tiling, stages=stages) for stages in (3, 5) if stages <= steps + 1),
-        ]:
+        for option in (
+            [tiling]
+            if steps == 1
+            else [
+                *(replace(tiling, unroll=min(steps, unroll)) for unroll in (1, 2, 4, 8) if unroll * elements <= 256),
+                *(replace(tiling, stages=stages) for stages in (3, 5) if stages <= steps + 1),
+            ]
+        ):
             yield option
+            if stage == "up" and steps > 2 and reach % (2 * depth) == 0:
+                yield replace(option, split=2)
             if stage == "up" and job.tokens == 1:
                 yield replace(option, resident=16 // warps)
 
@@ -177,4 +211,6 @@ _SPACES = {
     "up": _sorted,
     "down": _sorted,
     "combine": _combine,
+    "outer": _outer,
+    "sum": _sum,
 }

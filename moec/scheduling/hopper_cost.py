@@ -1,131 +1,204 @@
-"""How long a stage should take on Hopper. Every figure here is a prediction, used only to rank."""
+"""How long a stage should take on Hopper. Every result is a prediction, and is used only to rank.
+
+A launch takes about the longest of three times: its bytes from memory; the work of its busiest SM; and its waves of
+blocks, each as long as a block's chain of latencies. Registers and shared memory set how many blocks a wave holds.
+"""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
+from math import ceil
 
 from moec.ir.schedule import Tiling, power_of_two
-from moec.ir.target import Target
-from moec.scheduling.shape import Shape
+from moec.passes.tile import MATRIX_SIDE
+from moec.scheduling.job import Job, Structure
 
-NEVER = float("inf")
+NEVER = float("inf")  # the tiling would spill, or not fit
+CLOCK = 1.7e9
+REGISTERS, THREADS, BLOCKS = 65536, 2048, 32  # of one SM
 
-
-@dataclass(frozen=True)
-class Job:
-    shape: Shape
-    target: Target
-    tokens: int
-
-    @property
-    def slots(self) -> int:
-        return self.tokens * self.shape.top_k
-
-    @property
-    def tall(self) -> bool:
-        return bool(self.shape.shared) or self.slots > 8 * self.shape.experts
-
-    def halves(self, stage: str) -> int:
-        return self.shape.halves if stage == "up" else 1
-
-    def sides(self, stage: str, shared: bool = False) -> tuple[int, int]:
-        """An expert product's columns and depth."""
-        inner = self.shape.shared if shared else self.shape.inner
-        return (inner, self.shape.hidden) if stage == "up" else (self.shape.hidden, inner)
-
-
-@dataclass(frozen=True)
-class Structure:
-    family: str
-    height: int
-    chunk: int
-    fuse_logits: bool
-
-    def seen_by(self, stage: str) -> Structure:
-        if stage in ("up", "down", "combine"):
-            return replace(self, chunk=16, fuse_logits=False)
-        return replace(self, height=0, family="decode" if self.family == "decode" else "tile")
-
-    def stages(self, job: Job) -> tuple[str, ...]:
-        if self.family == "decode":
-            return "logits", "up", "down"
-        scan = ("scan",) if self.fuse_logits and job.tokens > self.chunk else ()
-        return "logits", "select", "count", *scan, "scatter", "up", "down", "combine"
+# In microseconds, unless the name says otherwise.
+FIT = {
+    "launch": 1.5,
+    "memory_trip": 1.0,
+    "cache_trip": 0.25,
+    "choice": 2.2,  # a block of the decode family choosing its expert
+    "block": 0.18,  # of an SM's time
+    "round": 0.12,
+    "round_across_warps": 0.3,
+    "tile_start": 2.5,
+    "flat_tile_start": 0.5,
+    "store_per_kilo": 0.08,
+    "box_store_per_kilo": 0.05,
+    "cache_gb_per_sm": 48.0,
+    "narrow_factor": 1.12,  # for a product under 256 wide, which shared memory cannot feed at the full rate
+    "shallow_factor": 1.03,  # for three buffers, against four
+    "risk_factor": 1.3,
+    "sharpness": 4.0,  # of the maximum over the three times
+}
 
 
-def cdiv(a, b):
-    return math.ceil(a / b)
+def _fit(name: str) -> float:
+    return FIT[name] * 1e-6
 
 
-def row_tiles(job, height):
-    mean = job.slots / job.shape.choices
-    if mean > 20 * height:
-        return job.shape.experts * (mean / height + 0.5)
-    if mean < height / 4:
-        return job.shape.experts_hit(job.tokens)
-    spread = math.sqrt(mean * 2)
-    return job.shape.experts * sum(0.5 * math.erfc((n * height + 0.5 - mean) / spread) for n in range(int(2 * mean / height) + 3))
-
-
-def run(job, blocks, resident, latency, busy, dram):
-    sms = job.target.processors
-    terms = (cdiv(blocks, sms * resident) * latency, cdiv(blocks, sms) * busy, dram / job.target.bandwidth)
-    return 1.5e-6 + sum(t**4 for t in terms) ** 0.25
-
-
-def seconds(job, s, stage, t):
-    sh, size, threads = job.shape, job.shape.dtype.size, 32 * t.warps
-    chunk = min(s.chunk, job.tokens); chunks = cdiv(job.tokens, s.chunk)
-    def alu(blocks, elements, steps, ops=3):
-        busy = elements * ops / 64 / 1.7e9
-        return run(job, blocks, max(1, 16 // t.warps), 1e-6 + steps * 0.25e-6 + busy * max(1, 4 / t.warps) * 1.5, busy, 0)
-    if stage == "select":
-        n = cdiv(chunk, t.rows)
-        cross = t.warps > 1 and sh.choices > 128 or t.rows < t.warps
-        return alu(chunks, n * t.rows * sh.choices * sh.top_k * 2, n * sh.top_k * (1.2 if cross else 0.5)) - s.fuse_logits * 1.5e-6
-    if stage == "count":
-        return alu(chunks, chunk * sh.top_k * sh.experts, cdiv(sh.experts, t.cols) * chunk * sh.top_k / t.depth / t.unroll) - 2.5e-6
-    if stage == "scan":
-        return alu(cdiv(chunks, t.rows) * cdiv(sh.experts, t.cols), t.rows * t.cols * chunks, chunks / t.depth / t.unroll)
-    if stage == "scatter":
-        slots = chunk * sh.top_k
-        scans = 0 if s.fuse_logits else chunks
-        steps = slots / t.depth / 2 + cdiv(sh.experts, t.cols) * (1 + scans / t.depth / 2)
-        return alu(chunks * cdiv(slots, t.rows), t.rows * (slots / 2 + sh.experts + 8 * scans) + scans * sh.experts, steps) - (chunks == 1) * 2e-6
+def seconds(job: Job, structure: Structure, stage: str, tiling: Tiling) -> float:
+    if stage in ("select", "count", "scan", "scatter"):
+        return _routing(job, structure, stage, tiling)
     if stage == "combine":
-        e = t.rows * power_of_two(sh.top_k) * t.cols
-        return run(job, cdiv(job.tokens, t.rows) * cdiv(sh.hidden, t.cols), min(32, 65536 // (threads * (24 + e // threads // 2))), 2e-6, e * 2 / 128 / 1.7e9, job.tokens * (sh.top_k + 1) * sh.hidden * size) * (1.02 if t.cols < 256 * t.warps else 1)
-    halves = job.halves(stage)
-    if stage == "logits":
-        width, reach = sh.choices, sh.hidden // t.split
-        rows, dram = cdiv(job.tokens, t.rows) * t.split, (job.tokens + sh.choices) * sh.hidden * size + 8 * job.tokens * sh.choices * t.split
+        return _combine(job, tiling)
+    if stage == "outer":
+        return _outer(job, tiling)
+    if stage == "sum":
+        return 0.0
+    return _logits(job, structure, tiling) if stage == "logits" else _experts(job, structure, stage, tiling)
+
+
+def _launch(job: Job, blocks: float, resident: int, latency: float, busy: float, traffic: float) -> float:
+    """`latency` is a block's time with an SM to itself, and `busy` how much of that no other block can use."""
+    each, power = ceil(blocks / job.target.processors), FIT["sharpness"]
+    waves = each / min(resident, each)
+    times = (max(waves, ceil(waves) - 0.5) * latency, each * busy, traffic / job.target.bandwidth)
+    return _fit("launch") + sum(time**power for time in times) ** (1 / power)
+
+
+def _resident(job: Job, tiling: Tiling, registers: float, shared: int = 0) -> int:
+    threads = 32 * tiling.warps
+    if registers > 240 or shared > job.target.shared_bytes:
+        return 0
+    fits = min(
+        BLOCKS, THREADS // threads, int(REGISTERS / (threads * registers)), job.target.shared_bytes // (shared + 1024)
+    )
+    return (tiling.resident or fits) if tiling.resident <= fits else 0
+
+
+def _routing(job: Job, structure: Structure, stage: str, tiling: Tiling) -> float:
+    shape, chunks = job.shape, ceil(job.tokens / structure.chunk)
+    chunk = min(structure.chunk, job.tokens)
+    slots, trip = chunk * shape.top_k, _fit("cache_trip")
+    if stage == "select":
+        passes, spans_warps = (
+            ceil(chunk / tiling.rows),
+            tiling.warps > 1 and (shape.choices > 128 or tiling.rows < tiling.warps),
+        )
+        blocks, compared, shares_launch = (
+            chunks,
+            2 * passes * tiling.rows * shape.choices * shape.top_k,
+            structure.fuse_logits,
+        )
+        waiting = passes * (2 * trip + shape.top_k * _fit("round_across_warps" if spans_warps else "round"))
+    elif stage == "count":
+        blocks, compared, shares_launch = chunks, slots * shape.experts, True
+        waiting = ceil(shape.experts / tiling.cols) * ceil(slots / tiling.depth / tiling.unroll) * trip
+    elif stage == "scan":
+        blocks = ceil(chunks / tiling.rows) * ceil(shape.experts / tiling.cols)
+        compared, shares_launch = tiling.rows * tiling.cols * chunks, False
+        waiting = ceil(chunks / tiling.depth / tiling.unroll) * trip
     else:
-        width, reach = job.sides(stage)
-        dram = (sh.experts_hit(job.tokens) + sh.shared / sh.inner) * width * reach * halves * size + job.slots * (width + (reach if stage == "down" else 0)) * size
-        rows = (job.slots if stage == "up" else cdiv(job.tokens, t.rows)) if s.family == "decode" else row_tiles(job, t.rows) + cdiv(job.tokens, t.rows) * sh.shared / sh.inner
-    blocks, steps = rows * cdiv(width, t.cols), cdiv(reach, t.depth)
-    if t.rows < 16:
-        e = t.cols * t.depth * halves * (t.rows * power_of_two(sh.top_k) if stage == "down" else 1)
-        ahead = max(t.unroll, t.stages - 1)
-        regs = 32 + e * (t.rows if stage != "down" else 1) / threads * ((steps > 1) + t.unroll / 2)
-        if regs > 240: return NEVER
-        occ = min(32, 65536 // (threads * int(regs)), 2048 // threads, t.resident or 99)
-        pre = (2.2e-6 if stage == "up" and not t.resident else 0.8e-6)
-        return run(job, blocks, max(occ, 1), pre + cdiv(steps, ahead) * 1e-6, (steps * e * 3 / 128 + 300) / 1.7e9, dram * (1.15 if t.depth < 64 else 1)) + t.resident * 0.3e-6
-    step = (t.rows + t.cols * halves) * t.depth * size
-    out = t.rows * t.cols * size // t.slices
-    smem = step * t.stages + (min(out, 32768) if not t.box_store else out) * t.flatten + 1024
-    if smem > job.target.shared_bytes: return NEVER
-    regs = 40 + t.rows * t.cols * halves // threads
-    occ = min(job.target.shared_bytes // smem, 65536 // (threads * regs))
-    if t.resident > occ: return NEVER
-    occ = t.resident or occ
-    rate = job.target.flops / job.target.processors / (1 if size == 2 else 16)
-    mma = 2 * max(t.rows, 32) * t.cols * halves * t.depth / rate * (1.0 if t.cols * halves >= 256 else 1.12)
-    busy = max(mma, step / 48e9)
-    if stage == "logits" and s.fuse_logits:
-        blocks, steps = rows, steps * cdiv(width, t.cols)
-    ends = (0.5e-6 if t.flatten else 2.5e-6) + t.rows * t.cols * (5e-11 if t.box_store else 8e-11)
-    thrash = 1.3 if t.group == 1 and stage != "logits" and width * reach * halves * size > 20e6 and job.slots > t.rows * sh.experts else 1
-    return run(job, blocks, occ, ends + steps * max(busy, 1e-6 / (t.stages - 1)), steps * busy, dram) * thrash
+        scanned = 0 if structure.fuse_logits else chunks  # with no scan launch, each block sums the counts itself
+        blocks, shares_launch = chunks * ceil(slots / tiling.rows), chunks == 1
+        compared = tiling.rows * (slots / 2 + shape.experts + 8 * scanned) + scanned * shape.experts
+        waiting = (
+            slots / tiling.depth / 2 + ceil(shape.experts / tiling.cols) * (1 + scanned / tiling.depth / 2)
+        ) * trip
+    busy = 3 * compared / 64 / CLOCK
+    total = _launch(job, blocks, max(1, 16 // tiling.warps), waiting + busy * max(1.5, 6 / tiling.warps), busy, 0)
+    return total - _fit("launch") * shares_launch
+
+
+def _combine(job: Job, tiling: Tiling) -> float:
+    shape = job.shape
+    elements = tiling.rows * power_of_two(shape.top_k) * tiling.cols
+    resident = _resident(job, tiling, 24 + elements * shape.dtype.size / (128 * tiling.warps))
+    blocks = ceil(job.tokens / tiling.rows) * ceil(shape.hidden / tiling.cols)
+    traffic = job.tokens * (shape.top_k + 1) * shape.hidden * shape.dtype.size
+    traffic *= 1.03 if tiling.cols < 256 * tiling.warps else 1  # under 16 bytes a thread
+    return (
+        _launch(job, blocks, resident, 2 * _fit("memory_trip"), elements / 64 / CLOCK, traffic) if resident else NEVER
+    )
+
+
+def _logits(job: Job, structure: Structure, tiling: Tiling) -> float:
+    shape, row_tiles = job.shape, ceil(job.tokens / tiling.rows) * tiling.split
+    traffic = (
+        job.tokens + shape.choices
+    ) * shape.hidden * shape.dtype.size + 8 * job.tokens * shape.choices * tiling.split
+    columns, steps = ceil(shape.choices / tiling.cols), ceil(shape.hidden / tiling.split / tiling.depth)
+    if tiling.rows < MATRIX_SIDE:
+        loaded = tiling.cols * tiling.depth
+        return _streamed(job, tiling, row_tiles * columns, steps, loaded, loaded * tiling.rows, 0.0, traffic)
+    blocks, steps = (row_tiles, steps * columns) if structure.fuse_logits else (row_tiles * columns, steps)
+    return _multiplied(job, tiling, blocks, steps, tiling.cols, 0, traffic)
+
+
+def _experts(job: Job, structure: Structure, stage: str, tiling: Tiling) -> float:
+    shape, size, sides = job.shape, job.shape.dtype.size, job.accumulators(stage)
+    width, depth = job.sides(stage)
+    shared, weights = shape.shared / shape.inner, width * depth * sides * size  # the shared expert counts as so many
+    outputs = 2 * shape.halves + 1 if shape.backward and stage == "up" else 1  # with the saved values that it reads
+    traffic = (shape.experts_hit(job.tokens) + shared) * weights + job.slots * (
+        outputs * width + depth * (stage == "down")
+    ) * size
+    columns, steps = ceil(width / tiling.cols), ceil(depth / tiling.depth / tiling.split)
+    if structure.family == "decode":
+        token_tiles, loaded = ceil(job.tokens / tiling.rows), tiling.cols * tiling.depth * sides
+        if stage == "up":
+            blocks, start = (job.slots + token_tiles * shared) * tiling.split, _fit("choice") * (not tiling.resident)
+            held = loaded * tiling.rows
+        else:
+            blocks, start = token_tiles, 2 * _fit("cache_trip")
+            loaded = held = loaded * tiling.rows * power_of_two(shape.top_k)
+        traffic *= 1.15 if tiling.depth * size < 128 else 1  # rows shorter than a cache line
+        return _streamed(job, tiling, blocks * columns, steps, loaded, held, start, traffic) + (
+            _fit("choice") - start
+        ) * (stage == "up")
+    tiles = job.row_tiles(tiling.rows) + ceil(job.tokens / tiling.rows) * shared
+    if tiling.group == 1 and 3 * weights > job.target.cache_bytes:
+        traffic = max(traffic, tiles * weights)  # an expert's next row tile finds its weights gone from the cache
+    return _multiplied(job, tiling, tiles * columns, steps, tiling.cols * sides, outputs, traffic)
+
+
+def _outer(job: Job, tiling: Tiling) -> float:
+    shape = job.shape
+    matrices = shape.experts * (shape.halves + 1)
+    blocks = matrices * ceil(shape.hidden / tiling.rows) * ceil(shape.inner / tiling.cols)
+    traffic = (matrices * shape.hidden * shape.inner + (shape.halves + 1) * job.slots * shape.inner) * shape.dtype.size
+    return _multiplied(job, tiling, blocks, ceil(job.load / tiling.depth + 0.5), tiling.cols, 1, traffic)
+
+
+def _streamed(
+    job: Job, tiling: Tiling, blocks: float, steps: int, loaded: int, held: int, start: float, traffic: float
+) -> float:
+    """A product with few rows, on the ordinary units. A step loads `loaded` weights into `held` running sums."""
+    threads, size = 32 * tiling.warps, job.shape.dtype.size
+    registers = 32 + (held * (steps > 1) + (loaded + tiling.depth) * tiling.unroll * size / 4 + held / 4) / threads
+    resident = _resident(job, tiling, registers, (loaded + tiling.depth) * size * (tiling.stages - 1))
+    latency = start + ceil(steps / max(tiling.unroll, tiling.stages - 1)) * _fit("memory_trip") + 2 * _fit("cache_trip")
+    busy = steps * (2 * loaded + held) / 128 / CLOCK + _fit("block")
+    return _launch(job, blocks, resident, latency, busy, traffic) if resident else NEVER
+
+
+def _multiplied(job: Job, tiling: Tiling, blocks: float, steps: int, width: int, outputs: int, traffic: float) -> float:
+    """A product on the matrix units, `width` wide, whose epilogue moves `outputs` values for each column."""
+    target, size, threads = job.target, job.shape.dtype.size, 32 * tiling.warps
+    step, piece = (tiling.rows + width) * tiling.depth * size, tiling.rows * tiling.cols // tiling.slices
+    staging = piece * size * min(outputs, 3) if tiling.box_store else min(piece * size, 32768)
+    shared = step * tiling.stages + staging if tiling.flatten else max(step * tiling.stages, staging)
+    registers = 40 + (tiling.rows * width + piece * max(0, outputs - 1)) / threads
+    # An epilogue near the limit spills for some activations, so only measurement may choose it.
+    risk = FIT["risk_factor"] if registers > 240 or (outputs > 1 and tiling.resident) else 1
+    resident = _resident(job, tiling, min(registers, 240) if registers < 300 else registers, shared + 64)
+    rate = target.flops / target.processors / (1 if size == 2 else 16)
+    multiply = 2 * max(tiling.rows, 32) * width * tiling.depth / rate * (1 if width >= 256 else FIT["narrow_factor"])
+    busy = max(multiply, step / FIT["cache_gb_per_sm"] / 1e9) * (1 if tiling.stages > 3 else FIT["shallow_factor"])
+    stores = (
+        tiling.rows
+        * tiling.cols
+        * max(outputs, 1)
+        / 1024
+        * _fit("box_store_per_kilo" if tiling.box_store else "store_per_kilo")
+    )
+    ends = _fit("flat_tile_start" if tiling.flatten else "tile_start") + stores
+    if outputs > 1:
+        ends += tiling.slices * _fit("memory_trip")  # each slice waits for the saved values
+    latency = ends + steps * max(busy, _fit("memory_trip") / (tiling.stages - 1))
+    return _launch(job, blocks, resident, latency, steps * busy, traffic) * risk if resident else NEVER

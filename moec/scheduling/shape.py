@@ -11,9 +11,9 @@ from moec.ir.schedule import power_of_two
 MAX_TOKENS = 65536  # a longer call runs in slices, which bounds its scratch
 
 
-def bucket(tokens: int) -> int:
+def bucket(tokens: int, stretch: int = 1) -> int:
     """Token counts share kernels up to the next power of two."""
-    return min(power_of_two(tokens), MAX_TOKENS)
+    return min(power_of_two(tokens), MAX_TOKENS * stretch)
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,11 @@ class Shape:
     halves: int  # first products of an expert: 2 if it is gated
     shared: int
     dtype: DType
+    backward: bool = False
 
     def __str__(self) -> str:
         sizes = f"h{self.hidden}-i{self.inner}x{self.halves}-e{self.experts}-k{self.top_k}"
-        return f"{sizes}-c{self.choices}-s{self.shared}-{self.dtype}"
+        return f"{sizes}-c{self.choices}-s{self.shared}-{self.dtype}{'-backward' * self.backward}"
 
     def experts_hit(self, tokens: int) -> float:
         """How many experts get a row, on average, under uniform routing."""
@@ -40,8 +41,7 @@ class Shape:
         def widths(kind: type[g.Op]) -> list[int]:
             return [op.dims[-1].size or 1 for op in graph.ops if type(op) is kind]
 
-        hidden = next(graph.inputs[name] for name in ("x", "router_input") if name in graph.inputs).dims[1].size or 1
-        sort = next((op for op in graph.ops if isinstance(op, g.Sort)), None)
+        hidden, sort = (graph.lead and graph.lead.dims[1].size) or 1, graph.sort
         experts, top_k = (sort.experts, sort.operands[0].dims[1].size or 1) if sort else (1, 1)
         grouped, shared = widths(g.GroupedGemm), widths(g.Linear)
         halves = 2 if len(grouped) > 2 else 1

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from moec.errors import InputError, IRError
-from moec.ir.schedule import STAGES, Schedule, Tiling
+from moec.ir.schedule import Schedule, Tiling
 from moec.ir.target import Target
 from moec.scheduling.shape import Shape
 
@@ -91,19 +91,26 @@ def read(folder: Path, key: Key) -> dict[int, Record]:
 def _record(values: dict[str, Any]) -> Record:
     kernels = {stage: dict(kernel) for stage, kernel in values["kernels"].items()}
     tried = {stage: int(kernel.pop("tried")) for stage, kernel in kernels.items() if "tried" in kernel}
-    times = {stage: float(kernel.pop("done_by_us")) / 1e6 for stage, kernel in kernels.items() if "done_by_us" in kernel}
+    times = {
+        stage: float(kernel.pop("done_by_us")) / 1e6 for stage, kernel in kernels.items() if "done_by_us" in kernel
+    }
     tilings = {stage: Tiling(**kernel) for stage, kernel in kernels.items()}
     schedule = Schedule(tilings=tilings, **{name: values[name] for name in _LAYER_FIELDS})
     return Record(schedule, float(values["us"]) / 1e6, values["routing"], values["date"], values["torch"], tried, times)
 
 
 def _values(record: Record) -> dict[str, Any]:
-    kernels = {stage: record.schedule.tilings[stage].changed() for stage in STAGES}
+    kernels = {stage: record.schedule.tilings[stage].changed() for stage in record.schedule.stages}
     for stage, seconds in record.kernel_seconds.items():
         kernels[stage]["done_by_us"] = round(seconds * 1e6, 2)
     for stage, count in record.tried.items():
         kernels[stage]["tried"] = count
-    facts = {"us": round(record.seconds * 1e6, 2), "routing": record.routing, "date": record.date, "torch": record.torch}
+    facts = {
+        "us": round(record.seconds * 1e6, 2),
+        "routing": record.routing,
+        "date": record.date,
+        "torch": record.torch,
+    }
     return {**facts, **{name: getattr(record.schedule, name) for name in _LAYER_FIELDS}, "kernels": kernels}
 
 

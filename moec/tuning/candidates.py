@@ -37,7 +37,7 @@ class Candidate:
     @property
     def stages(self) -> set[str]:
         """Kernels are named after the stages in them."""
-        return {stage for kernel in self.kernels for stage in kernel.split("_")}
+        return {stage.rstrip("0123456789") for kernel in self.kernels for stage in kernel.split("_")}
 
     def launches(self, stage: str) -> int:
         """How many launches to time for a stage. Leaving out the long ones after it keeps their noise out."""
@@ -46,9 +46,9 @@ class Candidate:
         return max(1, self.kernels.index("up") + (stage == "up"))
 
 
-def build(definition: str, dtype: DType, target: Target, tokens: int) -> Candidate:
+def build(definition: str, entry: str, dtype: DType, target: Target, tokens: int) -> Candidate:
     asked = decode(definition)
-    plan = asked.plan("forward", usual_layouts(asked.graph(), dtype), target, tokens)
+    plan = asked.plan(entry, usual_layouts(asked.graph(entry), dtype), target, tokens)
     plan.executable.build()
     reports = plan.executable.report(tokens) if target.device == "cuda" else []
     spilling = [kernel.name for kernel in reports if kernel.facts["spills"]]
@@ -61,8 +61,9 @@ def build(definition: str, dtype: DType, target: Target, tokens: int) -> Candida
 class Builders:
     """A worker for each processor."""
 
-    def __init__(self, definition: str, dtype: DType, target: Target) -> None:
+    def __init__(self, definition: str, entry: str, dtype: DType, target: Target) -> None:
         self._definition, self._dtype, self._target = decode(definition), dtype, target
+        self._entry = entry
         self.count = len(os.sched_getaffinity(0))
         self._threads = ThreadPoolExecutor(self.count)
         self._express = ThreadPoolExecutor(1)
@@ -74,7 +75,7 @@ class Builders:
 
     def _build(self, definition: str, tokens: int) -> Candidate:
         worker = self._workers.setdefault(threading.get_ident(), Worker())
-        return worker.call(build, definition, self._dtype, self._target, tokens, timeout=BUILD_TIMEOUT)
+        return worker.call(build, definition, self._entry, self._dtype, self._target, tokens, timeout=BUILD_TIMEOUT)
 
     def close(self) -> None:
         for threads in (self._threads, self._express):

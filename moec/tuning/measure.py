@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import pickle
 import statistics
 from collections.abc import Callable
@@ -16,12 +17,16 @@ from moec.backends.base import executable_type
 from moec.errors import TargetError
 from moec.ir.dtype import DType
 from moec.ir.expr import evaluate
+from moec.ir.interpret import interpret
 from moec.ir.kernel import TOKENS
 from moec.ir.target import Target
+from moec.runtime import ops
 from moec.runtime.call import bind
-from moec.runtime.check import TOLERANCE, distance, reference
+from moec.runtime.check import TOLERANCE, distance, graph_inputs, reference
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.definition import decode
+from moec.runtime.entry import Entry
+from moec.runtime.layout import STACKED, supplied
 from moec.tuning.candidates import Candidate
 from moec.tuning.timing import Sampler, Timer
 from moec.tuning.workload import Weights, Workload
@@ -32,6 +37,7 @@ class Setting:
     """Everything but the candidate. It comes with each job, so a worker that was replaced sets itself up again."""
 
     definition: str
+    entry: str
     dtype: DType
     target: Target
     device: str
@@ -50,8 +56,11 @@ class _Bench:
         routing = setting.routing if isinstance(setting.routing, str) else torch.tensor(setting.routing)
         dtype = setting.dtype.to_torch()
         self.calls = Workload(self.asked, setting.tokens, dtype, self.device, routing, weights=weights).calls
+        self.backward = setting.entry != "forward"
+        if self.backward:
+            self.calls = [self.with_saved(call) for call in self.calls]
         self.timer = Timer(self.device)
-        self.expected: Tensor | None = None
+        self.expected: list[Tensor] = []
         self.samplers: dict[tuple[str, int], Sampler] = {}
 
     def function(self, candidate: Candidate, kernels: int, poison: bool = False) -> Callable[[Any], list[Tensor]]:
@@ -65,16 +74,49 @@ class _Bench:
         ]
         return bind(executable, candidate.keywords, results, tokens, self.device, self.asked.simulate, poison)
 
-    def check(self, candidate: Candidate) -> None:
-        tensors, run = self.calls[0], self.function(candidate, len(candidate.kernels), poison=True)
-        out, tolerance = run(tensors)[0], TOLERANCE[tensors["x"].dtype]
-        if self.expected is None or max(distance(out, self.expected)) > tolerance:
-            # Logits summed in another order may break a near tie the other way, so judge it on its own ids.
+    def with_saved(self, call: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A forward call's tensors, with what it saves and a gradient for its result."""
+        outputs = ops.infer(*CompiledLayer(self.asked).arguments("forward:save", call))
+        found = dict(zip(self.asked.graph("forward:save").results, outputs, strict=True))
+        seeds = {
+            f"d_{name}": torch.randn_like(found[name], dtype=self.setting.dtype.to_torch())
+            for name in self.asked.graph().results
+        }
+        return {**call, **found, **seeds}
+
+    def reference(self, candidate: Candidate) -> list[Tensor]:
+        tensors = self.calls[0]
+        if not self.backward:
+            # Logits summed in another order may break a near tie the other way, so each is judged on its own ids.
             expected, misrouted = reference(CompiledLayer(decode(candidate.definition)), tensors)
-            if misrouted or (error := max(distance(out, expected))) > tolerance:
-                raise TargetError(f"wrong: {misrouted} tokens misrouted" if misrouted else f"wrong: error {error:.2g}")
-            self.expected = expected.float()
-        if not torch.equal(out, run(tensors)[0]):
+            if misrouted:
+                raise TargetError(f"wrong: {misrouted} tokens misrouted")
+            return [expected.float()]
+        graph, whole = self.asked.graph(self.setting.entry), self.asked.graph()
+        inputs = graph_inputs(graph, {name: tensor for name, tensor in tensors.items() if supplied(graph, name)})
+        values = interpret(graph, inputs, dtype=torch.float32)
+        return [
+            torch.cat([values.pop(f"d_{op.name}") for op in supplied(whole, keyword)], STACKED.get(keyword, (0,))[-1])
+            for keyword, _ in Entry.parse(self.setting.entry).wanted
+        ]
+
+    def error(self, outputs: list[Tensor]) -> float:
+        """As a fraction of what the contract allows."""
+        tolerance = TOLERANCE[self.setting.dtype.to_torch()] * (1 + self.backward)
+        errors = [distance(out, expected) for out, expected in zip(outputs, self.expected, strict=False)]
+        return (
+            max((overall if self.backward else max(overall, worst) for overall, worst in errors), default=math.inf)
+            / tolerance
+        )
+
+    def check(self, candidate: Candidate) -> None:
+        run = self.function(candidate, len(candidate.kernels), poison=True)
+        outputs = run(self.calls[0])
+        if self.error(outputs) > 1 and not (self.backward and self.expected):
+            self.expected = self.reference(candidate)
+        if (error := self.error(outputs)) > 1:
+            raise TargetError(f"wrong: {error:.2g} times the error allowed")
+        if not all(map(torch.equal, outputs, run(self.calls[0]))):
             raise TargetError("wrong: two runs differ")
 
     def sampler(self, candidate: Candidate, kernels: int) -> Sampler:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from moec.ir.schedule import ROUTING_STAGES, STAGES, Schedule, Tiling
+from moec.ir.schedule import ROUTING_STAGES, Schedule, Tiling
 from moec.scheduling.model import model_of
 from moec.scheduling.shape import Shape
 from moec.scheduling.store import Record
@@ -24,7 +24,7 @@ from moec.tuning.worker import JobError, Worker
 SET_UP_TIMEOUT, RUN_TIMEOUT = 600.0, 60.0
 _CONTENDS = 1.15  # a first time within this factor of the best enters the race
 _BETTER = 0.995  # a challenger must win by more than noise
-_SHARE = {"up": 4, "down": 4, "logits": 2}  # of the candidates tried; other stages have 1
+_SHARE = {"up": 4, "down": 4, "outer": 4, "logits": 2}  # of the candidates tried; other stages have 1
 
 Entrant = tuple[Candidate, float]  # with its latest time
 
@@ -120,7 +120,7 @@ class Search:
     def _queue(self, base: Candidate) -> Iterator[tuple[str, Tiling]]:
         """Untried tilings of every stage that the schedule runs, the most promising first."""
         setting, waiting = self.setting, []
-        for stage in (stage for stage in STAGES if stage in base.stages):
+        for stage in (stage for stage in base.schedule.stages if stage in base.stages):
             ranking = self.model.tilings(stage, base.schedule, self.shape, setting.target, setting.tokens)
             done = self.tried.setdefault(stage, 0)
             waiting += [(rank / _SHARE.get(stage, 1), stage, tiling) for rank, tiling in enumerate(ranking[done:])]

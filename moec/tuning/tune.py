@@ -19,6 +19,7 @@ from moec.ir.target import data_folder
 from moec.runtime import call
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.runtime.devices import default_device, resolve_target
+from moec.runtime.entry import full_backward
 from moec.scheduling import store
 from moec.scheduling.shape import bucket
 from moec.spec import LayerSpec
@@ -50,12 +51,13 @@ def tune(
     dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str | None = None,
     routing: str | Tensor = "uniform",
+    backward: bool = False,
     fresh: bool = False,
     progress: Callable[[int, store.Record], None] | None = None,
 ) -> list[Tuned]:
     """Find this machine's best schedules within `budget` seconds, and store them for every later call.
 
-    `routing` is "uniform", "skewed", or recorded ids of shape [n, k]. A search resumes where the last one with the
+    `backward` tunes the backward kernels instead. `routing` is "uniform", "skewed", or recorded ids of shape [n, k]. A search resumes where the last one with the
     same routing stopped, unless `fresh`. `progress` is given a bucket and its record each time that one is stored.
     """
     end = time.monotonic() + budget
@@ -69,7 +71,8 @@ def tune(
     target = resolve_target(definition.target, device, definition.simulate)
     if definition.simulate:
         target = replace(target, model=f"simulated {target.name}")  # so that no real call takes these for measured
-    shape = definition.shape(model)
+    entry = full_backward(definition.graph(), model) if backward else "forward"
+    shape = definition.shape(model, entry)
     check_routing(routing, shape)
     key, folder = store.Key.of(shape, target), store.user_folder()
     own, shipped = store.read(folder, key), store.read(data_folder("schedules"), key)
@@ -77,7 +80,7 @@ def tune(
     label = (
         routing if isinstance(routing, str) else f"recorded {hashlib.sha256(repr(recorded).encode()).hexdigest()[:8]}"
     )
-    setting = Setting(definition.encode(), model, target, str(device), torch.get_num_threads(), 1, recorded)
+    setting = Setting(definition.encode(), entry, model, target, str(device), torch.get_num_threads(), 1, recorded)
 
     def saver(size: int) -> Callable[[store.Record], None]:
         def save(record: store.Record) -> None:
@@ -88,7 +91,7 @@ def tune(
 
         return save
 
-    with closing(Builders(setting.definition, model, target)) as builders, closing(Worker()) as runner:
+    with closing(Builders(setting.definition, entry, model, target)) as builders, closing(Worker()) as runner:
         sizes = buckets(tokens, device)
         searches = [Search(replace(setting, tokens=n), shape, builders, runner, label, saver(n)) for n in sizes]
         started = 0

@@ -147,6 +147,7 @@ def _run_stages(source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
             {
                 "num_warps": source.warps,
                 "num_stages": source.stages,
+                "maxnreg": source.registers,
                 "launch_pdl": source.dependent,
                 "enable_fp_fusion": True,  # the default differs between releases
                 "sanitize_overflow": False,  # these checks are dropped later anyway, outside debug builds

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from moec.backends.launch import IntParam, Param, PointerParam, Source, TensorMapParam
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F32, DType
-from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, walk
+from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, walk
 from moec.ir.graph import unique
 from moec.ir.kernel import TOKENS, Access, Buffer, Store, identity
 from moec.ir.tile import Lane, lanes
@@ -82,7 +82,11 @@ def emit(kernel: t.TileKernel, tf32: bool = False) -> tuple[Source, list[Operand
     imports += "from triton.language.extra import libdevice\n" if "libdevice." in body else ""
     params = tuple(emitter.params.values())
     text = f"{imports}\n\n@triton.jit\ndef {name}({', '.join(param.name for param in params)}):\n{body}\n"
-    return Source(name, text, params, kernel.tiling.warps, kernel.tiling.stages, kernel.dependent), list(emitter.params)
+    tiling = kernel.tiling
+    # Left alone, the assembler takes all the registers that one block could have.
+    share = 65536 // (32 * tiling.warps * max(1, tiling.resident)) // 8 * 8
+    registers = max(32, share) if tiling.resident > 1 and share < 256 else None
+    return Source(name, text, params, tiling.warps, tiling.stages, kernel.dependent, registers), list(emitter.params)
 
 
 class _Emitter:
@@ -141,7 +145,13 @@ class _Emitter:
         folds = list(zip((result.name for result in item.results), item.folds, strict=True))
         first, start = item.folds[0], len(self.lines)
         options = f", loop_unroll_factor={first.unroll}" if first.unroll > 1 else ""
-        if first.stages > 1 and not isinstance(first.args[0], t.Dot):
+        loads = [node for node in walk(*item.folds) if isinstance(node, t.Flat) and first.var in node.free]
+        if first.stages > 1 and any(
+            isinstance(node, t.Flat) and node in loads for load in loads for node in walk(*load.args)
+        ):
+            # Triton shares the stages between an index and the load that it steers.
+            options += f", num_stages={2 * first.stages - 1}"
+        elif first.stages > 1 and not isinstance(terms(first.args[0])[0], t.Dot):
             options += f", num_stages={first.stages}"
         limits = f"{self.text(first.args[1], ())}, {self.text(first.args[2], ())}, {first.step}"
         shapes = self.nested(f"for {first.var.name} in tl.range({limits}{options}):", item.body, folds)
@@ -152,9 +162,11 @@ class _Emitter:
 
     def step(self, name: str, fold: t.Fold) -> Shape:
         term = fold.args[0]
-        if isinstance(term, t.Dot) and term not in self.named:
-            tensor = self.dot(term, f", {name}")
-            self.line(f"{name} = {tensor.text}")
+        dots = [dot for dot in terms(term) if isinstance(dot, t.Dot) and dot not in self.named]
+        if dots == terms(term):
+            for dot in dots:
+                tensor = self.dot(dot, f", {name}")
+                self.line(f"{name} = {tensor.text}")
             return tensor.shape
         text = self.text(term, lanes(term))
         self.line(f"{name} += {text}" if fold.op == "add" else f"{name} = {_FUNCTIONS[fold.op].format(name, text)}")

@@ -1,0 +1,76 @@
+"""The graphs behind an entry point: as it is, as training runs it, and its derivative."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from moec.ir import graph as g
+from moec.ir.dtype import DType
+from moec.ir.graph import Graph
+from moec.passes.differentiate import Derivative, differentiate, rebuilt
+from moec.passes.lower import Home
+from moec.runtime.layout import STACKED, keywords, supplied
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Written `name`, `name:phase`, or `name:backward:keyword=dtype,...`. The phases:
+
+    - `save` also gives what the derivative needs;
+    - `keep` also gives the routing alone, from which `redo` gives the rest;
+    - `backward` gives the gradients of the `wanted` keywords.
+    """
+
+    name: str
+    phase: str = ""
+    wanted: tuple[tuple[str, DType], ...] = ()
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, (self.name, self.phase, ",".join(f"{k}={dtype}" for k, dtype in self.wanted))))
+
+    @staticmethod
+    @lru_cache(1024)
+    def parse(text: str) -> Entry:
+        name, phase, wanted = (*text.split(":"), "", "")[:3]
+        pairs = [item.split("=") for item in wanted.split(",") if item]
+        return Entry(name, phase, tuple((keyword, DType(dtype)) for keyword, dtype in pairs))
+
+
+@lru_cache(256)
+def derivative(graph: Graph) -> Derivative:
+    """With respect to every input. A gradient that nobody wants is simply no result of the backward graph."""
+    return differentiate(graph)
+
+
+@lru_cache(1024)
+def phase_graph(graph: Graph, entry: Entry) -> Graph:
+    if not entry.phase:
+        return graph
+    found = derivative(graph)
+    routing = {name: op for name, op in found.saved.items() if op.type.element == "index"}
+    if entry.phase in ("save", "keep"):
+        return Graph({**graph.results, **(found.saved if entry.phase == "save" else routing)})
+    if entry.phase == "redo":
+        given = {op.operands[0]: g.Input((), op.type, name=name) for name, op in routing.items()}
+        return Graph(rebuilt({name: op for name, op in found.saved.items() if name not in routing}, given.get))
+    names = [op.name for keyword, _ in entry.wanted for op in supplied(graph, keyword)]
+    return Graph({f"d_{name}": found.gradients[name] for name in names})
+
+
+def full_backward(graph: Graph, dtype: DType) -> str:
+    """The entry that gives every gradient of a whole layer that needs a kernel."""
+    gradients = derivative(graph).gradients
+    names = {keyword: gradients.get(supplied(graph, keyword)[0].name) for keyword in keywords(graph)}
+    wanted = [keyword for keyword, gradient in names.items() if gradient and not isinstance(gradient, g.Input)]
+    return str(Entry("forward", "backward", tuple((keyword, dtype) for keyword in wanted)))
+
+
+def gradient_homes(graph: Graph, entry: Entry) -> dict[str, Home]:
+    """Each gradient has its keyword's dtype, and halves that came stacked leave stacked."""
+    homes = {}
+    for keyword, dtype in entry.wanted:
+        ops = supplied(graph, keyword)
+        at = STACKED[keyword][2] if len(ops) == 2 else None
+        homes |= {f"d_{op.name}": Home(f"d_{keyword}", dtype, at, half) for half, op in enumerate(ops)}
+    return homes
