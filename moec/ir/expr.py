@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 from moec.errors import IRError
@@ -37,7 +37,7 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
 
 
 class _Interned(type):
-    nodes: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+    nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
     lock = threading.Lock()
 
     def __call__(cls, *fields: Any) -> Any:

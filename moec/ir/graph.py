@@ -25,7 +25,7 @@ class Element(StrEnum):
 
     model = "model"  # the dtype of the layer's input; a value of this kind is rounded to it
     f32 = "f32"  # computed in fp32; an input may arrive in any floating-point dtype
-    index = "index"  # an input may arrive as int32 or int64
+    index = "index"  # type: ignore[assignment]  # an input may arrive as int32 or int64
     order = "order"  # the result of `sort`
 
 
@@ -384,7 +384,7 @@ class Graph:
         done: dict[Op, None] = {}
         stack: list[tuple[Op, Iterator[Op]]] = [(op, iter(op.operands)) for op in reversed(list(self.results.values()))]
         while stack:
-            op, pending = stack[-1]
+            pending = stack[-1][1]
             operand = next((candidate for candidate in pending if candidate not in done), None)
             if operand is None:
                 done[stack.pop()[0]] = None

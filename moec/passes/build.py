@@ -19,7 +19,7 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) 
     """The graph of one of `ENTRIES`. `given` holds the optional inputs that the caller passes: `ids`, `residual`."""
     layer = _Layer(spec)
     if entry == "experts":
-        ids = tensor("ids", TOKEN, layer.slot, element=Element.index)
+        ids: Op = tensor("ids", TOKEN, layer.slot, element=Element.index)
         parts = layer.routed(ids, tensor("gates", TOKEN, layer.slot, element=Element.f32))
     elif entry == "grouped":
         counts = tensor("counts", Dim("expert", spec.experts), element=Element.index)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from moec.ir.expr import Expr, Var, const, minimum, rewrite, substitute, where
 from moec.ir.graph import unique
@@ -91,7 +92,7 @@ def _select_in_place(nests: list[Nest]) -> list[Nest]:
     if host is None or [item.axis.name for item in host.ranges[:2]] != ["token", "slot"]:
         return _merge_alike(nests)
     point = tuple(item.axis for item in host.ranges[:2])
-    saved = [store.map(lambda expr, at=_point(store, point): substitute(expr, at)) for store in chosen.values()]  # type: ignore[misc]
+    saved = [store.map(partial(substitute, values=_point(store, point))) for store in chosen.values()]
     merged = inline(replace(host, body=(*host.body, *saved)), chosen)
     return [merged if nest is host else nest for nest in nests if not nest.writes() & set(chosen)]
 
@@ -140,7 +141,7 @@ def _chain(nests: list[Nest], chunks: Range, size: int, tokens: Expr) -> Nest:
         token = axis(first.axis.name, first.axis.role, min(size, first.axis.limit))
         start = chunks.axis * size
         stop = tokens if chunks.axis.limit == 1 else minimum(start + size, tokens)
-        nest = nest.map(lambda expr, old=first.axis, new=token: substitute(expr, {old: new}))  # type: ignore[misc]
+        nest = nest.map(partial(substitute, values={first.axis: token}))
         inner.append(replace(nest, ranges=(Range(token, start, stop, const(token.limit)), *rest)))
     return Nest((chunks,), tuple(inner), inner[0].stage)
 

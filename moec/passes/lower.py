@@ -75,27 +75,17 @@ class _Lowering:
 
     def paired_rows(self) -> dict[Op, Home]:
         """Where two products are added and their weights are one tensor's halves, stack their other operands too."""
-        homes = {}
-        for op in self.graph.ops:
-            if isinstance(op, g.Map) and [type(one) for one in op.operands] in ([g.Linear] * 2, [g.GroupedGemm] * 2):
-                rows, weights = zip(*(one.operands[:2] for one in op.operands), strict=True)
-                views = [self.views.get(weight) for weight in weights]
-                stored = all(one in self.stages and one not in self.graph.results.values() for one in rows)
-                if (
-                    stored
-                    and rows[0] is not rows[1]
-                    and rows[0].type == rows[1].type
-                    and self.sorts
-                    and views[0]
-                    and views[1]
-                ):
-                    if views[0].buffer == views[1].buffer and views[0].half != views[1].half:
-                        dtype = storage_type(rows[0].type.element, self.dtype, False)
-                        homes |= {
-                            one: Home(self.graph.names[rows[0]], dtype, 1, view.half)
-                            for one, view in zip(rows, views, strict=True)
-                            if view
-                        }
+        homes: dict[Op, Home] = {}
+        for op in self.graph.ops if self.sorts else ():
+            if not isinstance(op, g.Map) or list(map(type, op.operands)) not in ([g.Linear] * 2, [g.GroupedGemm] * 2):
+                continue
+            rows = [product.operands[0] for product in op.operands]
+            halves = [self.views[weight] for product in op.operands if (weight := product.operands[1]) in self.views]
+            scratch = all(one in self.stages and one not in self.graph.results.values() for one in rows)
+            stacked = len(halves) == 2 and halves[0].buffer == halves[1].buffer and halves[0].half != halves[1].half
+            if scratch and stacked and rows[0] is not rows[1] and rows[0].type == rows[1].type:
+                name, dtype = self.graph.names[rows[0]], storage_type(rows[0].type.element, self.dtype, False)
+                homes |= {one: Home(name, dtype, 1, view.half) for one, view in zip(rows, halves, strict=True)}
         return homes
 
     def read(self, op: Op, *index: Expr, guard: Expr = TRUE) -> Expr:

@@ -90,7 +90,7 @@ def sorted_rows(ids: ReadIds, k: int, experts: int, tokens: Expr, max_tokens: in
     mine = expert_at(position)
     known = _known(mine, experts)
     safe = where(known, mine, 0)
-    rank = before.load(chunk, safe)
+    rank: Expr = before.load(chunk, safe)
     rank += reduce("add", other, cast(equal(expert_at(other), mine) & (other < position), I32), first, stop)
     total = before.load(chunks.stop, e)
     offset = reduce("add", e, where(e < mine, total, 0))

@@ -46,9 +46,9 @@ def _is_identity(op: Op) -> bool:
 def _scaled(value: Op, scale: Op) -> Op:
     if _is_identity(value):
         return _scaled(value.operands[0], scale)
-    if isinstance(value, g.Map) and is_call(value.body, "add") and value.body.args == tuple(value.arguments):
-        if all(operand.dims == value.dims for operand in value.operands):
-            return replace(value, operands=tuple(_scaled(operand, scale) for operand in value.operands))
+    adds = isinstance(value, g.Map) and is_call(value.body, "add") and value.body.args == tuple(value.arguments)
+    if adds and all(operand.dims == value.dims for operand in value.operands):
+        return replace(value, operands=tuple(_scaled(operand, scale) for operand in value.operands))
     if type(value) in (g.Linear, g.GroupedGemm):
         rows = elementwise(Expr.__mul__, value.operands[0], scale, element=Element.model, name="weighted")
         return replace(value, operands=(rows, *value.operands[1:]))

@@ -101,9 +101,13 @@ class _Sequencer:
         folds = [fold]
         for other in self.nearby:
             alike = (other.var, other.step, other.args[1:]) == (fold.var, fold.step, fold.args[1:])
-            if alike and other.free & self.loop_vars <= bound and not self.known(other) and self.depth(other) == depth:
-                if not any(other in walk(member) or member in walk(other) for member in folds):
-                    folds.append(other)
+            ready = alike and other.free & self.loop_vars <= bound and not self.known(other)
+            if (
+                ready
+                and self.depth(other) == depth
+                and not any(other in walk(one) or one in walk(other) for one in folds)
+            ):
+                folds.append(other)
         inner, self.scopes = self.scopes[depth + 1 :], self.scopes[: depth + 1]
         for limit in fold.args[1:]:
             self.place(limit, depth)

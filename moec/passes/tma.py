@@ -59,7 +59,7 @@ def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
             twin, wide = (rewrite(fold, {load: operand}.get) for operand in (second, both))  # type: ignore[arg-type]
             box = _box(both, dot.var)
             if load is dot.args[0] and min(lane.size for lane in lanes(load)) >= 64 and _box(load, dot.var) is not None:
-                return {}  # each half fills the 64-row side alone, and a wide operand there would pass through registers
+                return {}  # each half fills the 64-row side alone; a wide operand there would pass through registers
             # Triton only pipelines the wide operand if its two halves are not split by the depth's own dimension.
             if twin in nodes and box is not None and (box.spans[-1] == (dot.var,) or len(box.spans[-1]) == 2):
                 return {fold: Part(_PAIR, 0, None, (wide,)), twin: Part(_PAIR, 1, None, (wide,))}
@@ -85,7 +85,7 @@ def box_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
         # What an epilogue reads comes as boxes too, so that Triton leaves its values in the accumulator's layout.
         operands = set(walk(*(node for node in nodes if isinstance(node, Dot))))
         blocks = [node for node in nodes if node not in operands and len(lanes(node)) == 2 and node.dtype.size == 2]
-        boxes = {
+        boxes: dict[Expr, Expr] = {
             node: box
             for node in blocks
             if isinstance(node, Load) and node.buffer not in kernel.writes() and (box := _box(node, _PAIR)) is not None

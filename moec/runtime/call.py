@@ -130,7 +130,7 @@ def _layouts(graph: Graph, given: dict[str, Tensor]) -> dict[str, Layout]:
             a, b = given[first], given[second]
             shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
             if shared and (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype):
-                layouts[first] = replace(layouts[first], twin=max(0, b.storage_offset() - a.storage_offset()))
+                layouts[first] = replace(layouts[first], twin=max(0, int(b.storage_offset() - a.storage_offset())))
     return dict(sorted(layouts.items()))
 
 

@@ -68,7 +68,7 @@ def random_inputs(
 
 def graph_inputs(graph: g.Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A call's keywords as the graph's inputs."""
-    inputs = {}
+    inputs: dict[str, Tensor] = {}
     for keyword, tensor in tensors.items():
         ops = layout.supplied(graph, keyword)
         tensor = tensor.reshape([size or -1 for size in layout.expected_shape(graph, keyword)])

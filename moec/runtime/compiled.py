@@ -93,7 +93,8 @@ def compile(
 
     `target="auto"` follows the tensors' device. `simulate=True` runs a GPU target's kernels on CPU tensors.
     `recompute=True` saves only the input and the routing for the backward pass, which computes the rest again.
-    `batch_invariant=True` makes a token's output the same bits in any batch. `schedule` replaces the stored or predicted one, for every token count.
+    `batch_invariant=True` makes a token's output the same bits in any batch.
+    `schedule` replaces the stored or predicted one, for every token count.
     """
     if isinstance(spec, Graph):
         verify(spec)

@@ -68,7 +68,7 @@ def full_backward(graph: Graph, dtype: DType) -> str:
 
 def gradient_homes(graph: Graph, entry: Entry) -> dict[str, Home]:
     """Each gradient has its keyword's dtype, and halves that came stacked leave stacked."""
-    homes = {}
+    homes: dict[str, Home] = {}
     for keyword, dtype in entry.wanted:
         ops = supplied(graph, keyword)
         at = STACKED[keyword][2] if len(ops) == 2 else None

@@ -75,6 +75,7 @@ def _routing(job: Job, structure: Structure, stage: str, tiling: Tiling) -> floa
     shape, chunks = job.shape, ceil(job.tokens / structure.chunk)
     chunk = min(structure.chunk, job.tokens)
     slots, trip = chunk * shape.top_k, _fit("cache_trip")
+    compared: float
     if stage == "select":
         passes, spans_warps = (
             ceil(chunk / tiling.rows),
@@ -110,7 +111,7 @@ def _combine(job: Job, tiling: Tiling) -> float:
     elements = tiling.rows * power_of_two(shape.top_k) * tiling.cols
     resident = _resident(job, tiling, 24 + elements * shape.dtype.size / (128 * tiling.warps))
     blocks = ceil(job.tokens / tiling.rows) * ceil(shape.hidden / tiling.cols)
-    traffic = job.tokens * (shape.top_k + 1) * shape.hidden * shape.dtype.size
+    traffic: float = job.tokens * (shape.top_k + 1) * shape.hidden * shape.dtype.size
     traffic *= 1.03 if tiling.cols < 256 * tiling.warps else 1  # under 16 bytes a thread
     return (
         _launch(job, blocks, resident, 2 * _fit("memory_trip"), elements / 64 / CLOCK, traffic) if resident else NEVER

@@ -58,7 +58,7 @@ class Timer:
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.device)
         torch.cuda.synchronize(self.device)
         with torch.cuda.stream(stream):
-            graph.capture_begin(*([self._anchor.pool()] if self._anchor else []))
+            graph.capture_begin(self._anchor.pool() if self._anchor else None)
             try:
                 work()
             finally:

@@ -57,8 +57,9 @@ def tune(
 ) -> list[Tuned]:
     """Find this machine's best schedules within `budget` seconds, and store them for every later call.
 
-    `backward` tunes the backward kernels instead. `routing` is "uniform", "skewed", or recorded ids of shape [n, k]. A search resumes where the last one with the
-    same routing stopped, unless `fresh`. `progress` is given a bucket and its record each time that one is stored.
+    `routing` is "uniform", "skewed", or recorded ids of shape [n, k]. `backward` tunes the backward kernels instead.
+    A search resumes where the last one with the same routing stopped, unless `fresh`. `progress` is given a bucket
+    and its record each time that one is stored.
     """
     end = time.monotonic() + budget
     definition = replace((layer if isinstance(layer, CompiledLayer) else compile(layer)).definition, schedule=None)
