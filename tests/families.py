@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from moec.integrations.transformers.weights import Weights
 from moec.spec import LayerSpec
 
 HIDDEN, WIDTH, SHARED, VOCAB, LAYERS = 64, 48, 80, 50, 4
@@ -68,26 +69,6 @@ _MODEL_TYPES = {
 }
 FAMILIES = tuple(_BLOCKS)
 
-# moec's keyword for a block's tensor, by the end of the tensor's name. The first match counts.
-_KEYWORDS = {
-    "shared_expert_gate.weight": "shared_gate",
-    "gate_up_proj.weight": "shared_gate_up",
-    "gate_proj.weight": "shared_gate_proj",
-    "up_proj.weight": "shared_up",
-    "down_proj.weight": "shared_down",
-    ".weight": "router",
-    "router.bias": "router_bias",
-    "e_score_correction_bias": "selection_bias",
-    "expert_bias": "selection_bias",
-    "tid2eid": "hash_table",
-    "per_expert_scale": "expert_scale",
-    "gate_up_proj": "gate_up",
-    "gate_up_proj_bias": "gate_up_bias",
-    "up_proj": "up",
-    "down_proj": "down",
-    "down_proj_bias": "down_bias",
-}
-
 
 @dataclass(frozen=True)
 class Case:
@@ -131,7 +112,7 @@ def build(name: str) -> Case:
     block.eval().requires_grad_(False)
 
     spec = LayerSpec.from_config(config, layer)
-    weights = _weights(name, block, spec)
+    weights = _weights(block)
     generator = torch.Generator().manual_seed(FAMILIES.index(name))
     for keyword, tensor in weights.items():
         tensor.copy_(_random(keyword, tensor.shape, spec, generator))
@@ -151,21 +132,13 @@ def build(name: str) -> Case:
     return Case(spec, weights, run, inputs, config)
 
 
-def _weights(name, block, spec):
-    weights = {}
-    for path, tensor in block.state_dict().items():
-        if path != "router.scale":  # Gemma 4's, which is part of the router's input
-            weights[next(keyword for end, keyword in _KEYWORDS.items() if path.endswith(end))] = tensor
-    if name in ("llama4", "gpt_oss"):
-        weights["gate_up"], weights["down"] = weights["gate_up"].mT, weights["down"].mT
-    if name == "gpt_oss":
-        both, biases = weights.pop("gate_up"), weights.pop("gate_up_bias")
-        weights |= dict(gate=both[:, 0::2], up=both[:, 1::2], gate_bias=biases[:, 0::2], up_bias=biases[:, 1::2])
-    if name == "longcat_flash":  # transformers 5.17 allocates rows for the identity experts too
-        weights["gate_up"] = weights["gate_up"][: spec.experts]
-    if name == "ernie4_5_moe":
-        weights["selection_bias"] = weights["selection_bias"][0]
-    return weights
+def _weights(block):
+    # Gemma 4's router scale is part of the router's input.
+    weights = Weights.of(block, block.experts, ignore=("router.scale",)).read(block)
+    return {
+        key: tensor.detach().flatten() if key == "selection_bias" else tensor.detach()
+        for key, tensor in weights.items()
+    }
 
 
 def _random(keyword, shape, spec, generator):

@@ -16,7 +16,7 @@ from moec.errors import SpecError
 from moec.integrations.transformers import replica
 from moec.integrations.transformers.classes import Extension, own_class, require_own_forward
 from moec.integrations.transformers.experts import Call, Compiler, PatchedExperts, naming
-from moec.integrations.transformers.weights import Weights
+from moec.integrations.transformers.weights import Weights, stored
 from moec.runtime.compiled import CompiledLayer
 from moec.spec import LayerSpec
 
@@ -88,7 +88,7 @@ def _parts(block: nn.Module, binding: BlockBinding) -> list[Any] | None:
 
 
 def _weights(parts: list[Any], binding: BlockBinding) -> dict[str, Tensor]:
-    return binding.weights.arrange({keyword: getattr(parts[at], name) for keyword, at, name in binding.tensors})
+    return binding.weights.arrange({keyword: stored(parts[at], name) for keyword, at, name in binding.tensors})
 
 
 def _recording() -> bool:

@@ -26,15 +26,15 @@ class Extension(nn.Module):
 
 
 @cache
-def _subclass(extension: type[Extension], own: type[nn.Module]) -> type[nn.Module]:
+def _subclass(extension: type, own: type) -> type[nn.Module]:
     return type(own.__name__, (extension, own), {"moec_bases": (extension, own), "__module__": own.__module__})
 
 
-def _new(extension: type[Extension], own: type[nn.Module]) -> nn.Module:
+def _new(extension: type, own: type) -> nn.Module:
     return object.__new__(_subclass(extension, own))
 
 
-def own_class(module: nn.Module) -> type[nn.Module]:
+def own_class(module: nn.Module) -> Any:
     return module.moec_bases[1] if isinstance(module, Extension) else type(module)
 
 
@@ -48,7 +48,7 @@ def require_own_forward(module: nn.Module) -> None:
         raise SpecError("another library has replaced its `forward`")
 
 
-def extend(module: nn.Module, extension: type[Extension], binding: Any) -> None:
+def extend(module: nn.Module, extension: type, binding: Any) -> None:
     _move(module, _subclass(extension, own_class(module)))
     module._moec = binding
 

@@ -14,7 +14,7 @@ from moec.errors import InputError, SpecError
 from moec.integrations.transformers import replica
 from moec.integrations.transformers.activation import trace
 from moec.integrations.transformers.classes import Extension
-from moec.integrations.transformers.weights import Weights
+from moec.integrations.transformers.weights import Weights, stored
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
 
@@ -86,13 +86,14 @@ def _bind_again(module: Any, top_k: int) -> ExpertsBinding:
 
 def _weights(module: nn.Module, binding: ExpertsBinding) -> dict[str, Tensor]:
     weights = binding.weights
-    return weights.arrange({keyword: getattr(module, name) for keyword, name in weights.paths.items()})
+    return weights.arrange({keyword: stored(module, name) for keyword, name in weights.paths.items()})
 
 
 def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     binding, top_k = getattr(module, "_moec", None), top_k_index.shape[-1]
     # Sharding or pruning may have changed the module since it was read.
-    if binding is None or binding.spec.top_k != top_k or binding.shape != module.down_proj.shape:
+    down = stored(module, "down_proj")
+    if binding is None or binding.spec.top_k != top_k or binding.shape != down.shape or hasattr(down, "placements"):
         binding = _bind_again(module, top_k)
     if binding.noisy and module.training:
         raise SpecError(f"moec cannot run {type(module).__name__} in training mode, where it adds noise or dropout")

@@ -40,6 +40,12 @@ def keyword_of(path: str) -> str | None:
     return next((keyword for end, keyword in _KEYWORDS.items() if f".{path}".endswith(f".{end}")), None)
 
 
+def stored(module: nn.Module, name: str) -> Tensor:
+    """`getattr`, ten times as fast for a parameter. A decode step has only microseconds to spare."""
+    tensor = module._parameters.get(name)
+    return getattr(module, name) if tensor is None else tensor
+
+
 @dataclass(frozen=True)
 class Weights:
     """Holds names and no tensors, so whatever moves, converts or replaces a parameter is seen at the next call."""
