@@ -19,6 +19,8 @@ _ALIGNMENT = 64
 # A library may lie out of a call's reach, so calls go through a jump to the address that follows it.
 _JUMPS = {_X86_64: bytes.fromhex("ff2502000000cccc"), _AARCH64: bytes.fromhex("5000005800021fd6")}
 
+_mapped: list[mmap.mmap] = []
+
 
 class _Section(NamedTuple):
     name: int
@@ -92,15 +94,12 @@ def link(binary: bytes, entry: str, resolve: Callable[[str], int]) -> tuple[byte
 
 
 def load(binary: bytes, entry: str, library: ctypes.CDLL) -> int:
-    """The entry's address. The code stays for the life of the process, and is never writable."""
+    """The entry's address. The code stays for the life of the process, and is no longer writable."""
     image, offset = link(binary, entry, lambda name: ctypes.cast(library[name], ctypes.c_void_p).value or 0)
-    map_file = library["mmap"]
-    map_file.restype = ctypes.c_ssize_t
-    map_file.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-    with open(os.memfd_create(entry), "wb") as file:
-        file.write(image)
-        file.flush()
-        address = map_file(None, len(image), mmap.PROT_READ | mmap.PROT_EXEC, mmap.MAP_PRIVATE, file.fileno(), 0)
-    if address == -1:
+    pages = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
+    pages.write(image)
+    start = ctypes.c_char.from_buffer(pages)
+    if library.mprotect(ctypes.byref(start), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
         raise TargetError(f"moec cannot map {entry} as code: {os.strerror(ctypes.get_errno())}")
-    return address + offset
+    _mapped.append(pages)
+    return ctypes.addressof(start) + offset
