@@ -26,6 +26,7 @@ from moec.benchmark.result import MODES, Result, Row, append, load
 from moec.tuning.workload import ROUTINGS
 
 _PROFILING_SHARE = 0.12  # of the budget
+_TRAINING_PEERS = ["transformers-grouped_mm", "liger"]  # a backward pass of transformers' loop takes seconds
 
 
 def benchmark_of(
@@ -33,7 +34,9 @@ def benchmark_of(
 ) -> Benchmark:
     gc.collect()  # the last layer's weights
     op, device = moec.compile(case.spec, simulate=toy), torch.device("cpu" if toy else "cuda")
-    return Benchmark(case.name, op, select(peers), torch.bfloat16, device, seconds, thorough)
+    train = case.group == "training"
+    rivals = select(peers or _TRAINING_PEERS * train)
+    return Benchmark(case.name, op, rivals, torch.bfloat16, device, seconds, thorough, train)
 
 
 def run(options: argparse.Namespace) -> list[Result]:
@@ -50,12 +53,12 @@ def run(options: argparse.Namespace) -> list[Result]:
     skipped = []
     for case in map(Case.toy, cases) if options.toy else cases:
         benchmark, found = None, []
-        for routing, tokens in itertools.product(options.routing, options.tokens or case.tokens):
+        for routing, tokens, phase in itertools.product(options.routing, options.tokens or case.tokens, case.phases):
             if spent() > 1 - _PROFILING_SHARE:
                 skipped.append(case.name)
                 continue
             benchmark = benchmark or begin(case)
-            found.append(benchmark.measure(tokens, routing))
+            found.append(benchmark.measure(tokens, routing, phase))
             append(options.out, found[-1])
             print(f"{time.monotonic() - start:4.0f} s", *filter(None, _summary(found[-1])[:-1]), sep="  ", flush=True)
         done.append((case, found))
@@ -79,7 +82,7 @@ def _time(row: Row, mode: str | None = None) -> str:
 
 def _summary(result: Result) -> list[str]:
     own, peer, work = result.own(), best_peer(result), result.work["layer"]
-    cells = [result.layer, str(result.tokens), result.routing]
+    cells = [result.title, str(result.tokens), result.routing]
     if not (own.mode and result.rates):
         checked = ", ".join(row.side for row in result.rows if row.status == "ok" and row.scope == "layer")
         return [*cells, "not timed" if own.status == "ok" else own.status, *[""] * 6, f"correct: {checked or 'none'}"]
@@ -106,8 +109,18 @@ def every_side(results: Sequence[Result], scope: str, mode: str) -> Table:
         timed = [row for row in result.rows if row.scope == scope and mode in row.times]
         cells = {row.side: f"{report.timing(row.times[mode])} ({times(result.ratio(row, mode))})" for row in timed}
         if cells:
-            lines.append([result.layer, str(result.tokens), result.routing, *(cells.get(name, "") for name in names)])
+            lines.append([result.title, str(result.tokens), result.routing, *(cells.get(name, "") for name in names)])
     return Table(["layer", "tokens", "routing", *names], lines).without_blanks()
+
+
+def saved(results: Sequence[Result]) -> Table:
+    lines = [
+        [result.layer, str(result.tokens), row.side, row.scope, report.megabytes(row.saved_bytes)]
+        for result in results
+        for row in result.rows
+        if row.saved_bytes and result.routing == results[0].routing
+    ]
+    return Table(["layer", "tokens", "side", "scope", "MB"], lines)
 
 
 def markdown(results: Sequence[Result], breakdown: bool) -> str:
@@ -119,6 +132,7 @@ def markdown(results: Sequence[Result], breakdown: bool) -> str:
         for scope, mode in itertools.product(("layer", "experts"), MODES):
             title = f"{'Whole layer' if scope == 'layer' else 'Experts alone'}, {mode}: µs, and ÷ moec"
             sections.append((title, every_side(mine, scope, mode)))
+        sections.append(("Saved for backward: MB, counted", saved(mine)))
         sections.append(("Notes", report.notes(mine)))
         if breakdown:
             sections += [(f"{result.layer}, {report.heading(result)}", report.kernels(result)) for result in mine]
@@ -132,7 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     runner = commands.add_parser("run", help="measure, appending each result to a JSON-lines file")
     runner.add_argument("out", type=Path)
     runner.add_argument("--group", nargs="+", choices=GROUPS, default=GROUPS)
-    runner.add_argument("--layers", nargs="+", choices=[case.name for case in CASES])
+    runner.add_argument("--layers", nargs="+", choices=list(dict.fromkeys(case.name for case in CASES)))
     runner.add_argument("--tokens", nargs="+", type=int, help="in place of each layer's own token counts")
     runner.add_argument("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     runner.add_argument("--peers", nargs="+", default=[], help="as for `moec bench`")

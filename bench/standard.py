@@ -1,14 +1,14 @@
-"""The standard grid of forward bf16 workloads, most important first, and the goal of each."""
+"""The standard grid of bf16 workloads, most important first, and the goal of each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from moec.benchmark.result import MOEC, Result, Row
+from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row
 from moec.spec import LayerSpec
 
-GROUPS = ("prefill", "decode")
+GROUPS = ("prefill", "decode", "training")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ def _lead(result: Result) -> float | None:
     return peer and result.ratio(peer)
 
 
+def _lead_over(result: Result, side: str) -> float | None:
+    return next((result.ratio(row) for row in result.rows if row.side == side), None)
+
+
 def _small_decode(result: Result) -> list[Verdict]:
     return [Verdict("lead", _lead(result), 2), Verdict("launches", result.own().launches, 3, at_most=True)]
 
@@ -59,8 +63,21 @@ def _prefill(result: Result) -> list[Verdict]:
     work, seconds = result.work["layer"], _seconds(result)
     if result.tokens < 32768:
         return [Verdict("÷ floor with intermediates", seconds / work.floor(result.rates, True), 1.35, at_most=True)]
-    lead = next((result.ratio(row) for row in result.rows if row.side == "transformers-grouped_mm"), None)
+    lead = _lead_over(result, "transformers-grouped_mm")
     return [Verdict("lead over grouped_mm", lead, 2), Verdict("TFLOP/s", work.flops / seconds / 1e12, 520)]
+
+
+def _training(result: Result) -> list[Verdict]:
+    found = [Verdict("lead over SonicMoE", _lead_over(result, "sonicmoe"), 1.1)]
+    if saved := result.own().saved_bytes:
+        hidden, inner, _, k = result.shape
+        allowed = result.tokens * (2 * hidden + 4 * k * inner + 8 * k)  # x, the pre-activations, and int64 ids
+        found.append(Verdict("saved ÷ (2TH + 4TkI + ids)", saved / allowed, 1, at_most=True))
+    return found
+
+
+def _narrow_training(result: Result) -> list[Verdict]:
+    return [Verdict("lead over grouped_mm", _lead_over(result, "transformers-grouped_mm"), 2), *_training(result)]
 
 
 @dataclass(frozen=True)
@@ -70,6 +87,10 @@ class Case:
     spec: LayerSpec
     tokens: tuple[int, ...]
     goal: Callable[[Result], list[Verdict]] = lambda _: []
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return TRAINING if self.group == "training" else (INFERENCE,)
 
     def toy(self) -> Case:
         """Small enough to simulate."""
@@ -91,6 +112,9 @@ CASES = (
     _plain("prefill", _LONG, 1536, 256, 128, 8),
     _plain("prefill", _LONG, 4096, 512, 128, 8),
     _plain("prefill", _LONG, 4096, 2048, 64, 4),
+    replace(_plain("training", (24576,), 1536, 256, 128, 8), goal=_narrow_training),
+    replace(_plain("training", (32768,), 4096, 512, 128, 8), goal=_narrow_training),
+    replace(_plain("training", (32768,), 4096, 2048, 64, 4), goal=_training),
     # These two are served in FP8, and stand here in bf16.
     replace(_plain("decode", _FEW, 2048, 512, 256, 8), goal=_small_decode),
     replace(_plain("decode", _FEW, 7168, 256, 256, 8), goal=_small_decode),
@@ -99,5 +123,5 @@ CASES = (
 
 def verdicts(result: Result) -> list[Verdict]:
     """None where moec has no time."""
-    case = next((case for case in CASES if case.name == result.layer), None)
+    case = next((it for it in CASES if it.name == result.layer and result.phase in it.phases), None)
     return case.goal(result) if case and result.own().times else []

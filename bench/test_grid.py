@@ -12,7 +12,7 @@ from bench.grid import benchmark_of
 from bench.standard import CASES
 from moec.benchmark.peers import select
 from moec.benchmark.probes import waits_for_device
-from moec.benchmark.result import MODES, MOEC
+from moec.benchmark.result import INFERENCE, MODES, MOEC
 from moec.tuning.timing import Timer
 from moec.tuning.workload import ROUTINGS
 
@@ -24,14 +24,23 @@ def pytest_generate_tests(metafunc):
     rivals = [(peer.name, peer.scope) for peer in peers]
     sides = [*dict.fromkeys((MOEC, scope) for _, scope in [(MOEC, "layer"), *rivals]), *rivals]
     grid = [
-        pytest.param(case, routing, tokens, *side, mode, id="-".join([case.name, routing, str(tokens), *side, mode]))
+        pytest.param(
+            case,
+            routing,
+            tokens,
+            phase,
+            *side,
+            mode,
+            id="-".join([case.name, routing, str(tokens), phase, *side, mode]),
+        )
         for case in ([case.toy() for case in CASES] if toy else CASES)
         for routing in ROUTINGS
         for tokens in case.tokens
+        for phase in case.phases
         for side in sides
-        for mode in (["eager"] if toy else MODES)
+        for mode in (["eager"] if toy or phase != INFERENCE else MODES)
     ]
-    metafunc.parametrize("case, routing, tokens, side, scope, mode", grid)
+    metafunc.parametrize("case, routing, tokens, phase, side, scope, mode", grid)
 
 
 @pytest.fixture(scope="module")
@@ -40,22 +49,22 @@ def checked(pytestconfig):
     layers = {}
 
     @functools.lru_cache(1)
-    def check(case, tokens, routing):
+    def check(case, tokens, routing, phase):
         if case not in layers:
             layers.clear()
             check.cache_clear()
             layers[case] = benchmark_of(case, pytestconfig.getoption("--peers"), pytestconfig.getoption("--toy"))
-        return layers[case].check(tokens, routing)
+        return layers[case].check(tokens, routing, phase)
 
     return check
 
 
 @torch.no_grad()
-def test_forward(request, checked, case, routing, tokens, side, scope, mode):
-    result, entrants = checked(case, tokens, routing)
+def test_layer(request, checked, case, routing, tokens, phase, side, scope, mode):
+    result, entrants = checked(case, tokens, routing, phase)
     row = next((row for row in result.rows if (row.side, row.scope) == (side, scope)), None)
     if row is None:
-        pytest.skip("no peer runs the experts alone")
+        pytest.skip("this side is not in this workload")
     if row.status in ("missing", "unsupported"):
         pytest.skip(row.notes[-1])
     assert row.status == "ok", row.notes
@@ -77,7 +86,7 @@ def record(benchmark, result, entrant, timer):
 
     scope = entrant.row.scope
     benchmark._timer = lambda: elapsed
-    benchmark.group = f"{result.layer}, T = {result.tokens}, {result.routing}, {scope}, graphs={timer.graphs}"
+    benchmark.group = f"{result.title}, T = {result.tokens}, {result.routing}, {scope}, graphs={timer.graphs}"
     benchmark.extra_info.update(
         device=result.device,
         versions=result.versions,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from moec.benchmark.result import Rates, Work
+from moec.benchmark.result import INFERENCE, Rates, Work
 from moec.spec import LayerSpec
 from moec.tuning.timing import Timer
 
@@ -18,7 +18,9 @@ _PROBES = {"cuda": (2**30, 8192), "cpu": (2**28, 768)}
 _ROUNDS = 7
 
 
-def count_work(spec: LayerSpec, scope: str, routings: Sequence[Tensor], element_bytes: int) -> Work:
+def count_work(
+    spec: LayerSpec, scope: str, routings: Sequence[Tensor], element_bytes: int, phase: str = INFERENCE
+) -> Work:
     """The mean over calls, each given by its ids [T, k]. The router's FLOPs are left out, as is usual."""
     routed = [ids[ids < spec.experts] for ids in routings]
     hit = statistics.fmean(len(ids.unique()) for ids in routed)
@@ -32,6 +34,10 @@ def count_work(spec: LayerSpec, scope: str, routings: Sequence[Tensor], element_
         elements += spec.choices * hidden + shared
         flops += 2 * tokens * shared
         between += tokens * spec.shared
+    if phase != INFERENCE:  # the pre-activations are written by one phase and read by the other
+        between += slots * (1 + spec.gated) * spec.intermediate / 2
+    if phase == "backward":  # each product has two gradients, and so each weight is read once and written once
+        flops, elements = 2 * flops, 2 * elements - tokens * hidden
     return Work(flops, elements * element_bytes, 2 * between * element_bytes, hit)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import importlib.metadata
+import math
 import platform
 import textwrap
 import time
@@ -16,11 +17,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from moec.benchmark import probes
+from moec.benchmark import probes, training
 from moec.benchmark.floors import count_work, measure_rates
 from moec.benchmark.peers import Peer
 from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
-from moec.benchmark.result import MOEC, Result, Row, Timing
+from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row, Timing
 from moec.benchmark.verify import Verifier
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
@@ -36,6 +37,7 @@ from moec.tuning.workload import Weights, Workload
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 31
 _PROFILED_CALLS = 4
+_TRAINING_CALLS = 4  # in a sample at least, so that the host runs ahead of a GPU, as it does in a training step
 _LONGEST_NOTE = 200
 
 Calls = dict[str, list[dict[str, Tensor]]]  # the rotation, by scope
@@ -57,6 +59,7 @@ class Benchmark:
     """One layer's sides and weights, for any number of workloads.
 
     `seconds` is roughly how long a workload's samples take. `thorough` lets peers run their whole autotuning.
+    With `train`, a workload has two `phases`, and every floating-point input gets a gradient.
     """
 
     def __init__(
@@ -68,10 +71,12 @@ class Benchmark:
         device: torch.device,
         seconds: float = 1.0,
         thorough: bool = False,
+        train: bool = False,
     ) -> None:
         assert isinstance(op.definition.layer, LayerSpec)
         self.name, self.op, self.seconds = name, op, seconds
-        self.setting = Setting(op.definition.layer, dtype, device, thorough)
+        self.setting = Setting(op.definition.layer, dtype, device, thorough, train)
+        self.phases = TRAINING if train else (INFERENCE,)
         self.target = resolve_target(op.definition.target, device, op.definition.simulate)
         whole, alone = (Peer(MOEC, scope, MOEC, partial(self._own, scope)) for scope in ("layer", "experts"))
         self._peers = {(peer.name, peer.scope): peer for peer in (whole, *peers, alone)}
@@ -79,22 +84,24 @@ class Benchmark:
         self._sides: dict[Peer, Side] = {}
 
     @torch.no_grad()
-    def measure(self, tokens: int, routing: str = "uniform") -> Result:
-        result, entrants = self.check(tokens, routing)
+    def measure(self, tokens: int, routing: str = "uniform", phase: str = INFERENCE) -> Result:
+        result, entrants = self.check(tokens, routing, phase)
         on_gpu = self.setting.device.type == "cuda"
         timers = {"eager": Timer(self.setting.device, graphs=False), "graph": Timer(self.setting.device)}
         samplers: list[tuple[Row, str, Sampler]] = []
         for entrant in entrants:
             row, first = entrant.row, entrant.bound[id(entrant.calls[0])].run
             with _contained(row):
-                modes = ["eager"]
+                modes, calls = ["eager"], list(entrant.calls)
                 if on_gpu:
                     row.peak_bytes = probes.peak_bytes(first)
-                    if probes.waits_for_device(first):
+                    if phase != INFERENCE:
+                        calls *= math.ceil(_TRAINING_CALLS / len(calls))
+                    elif probes.waits_for_device(first):
                         row.notes.append("waits for the device, so no graph can hold it")
                     else:
                         modes.append("graph")
-                samplers += [(row, mode, timers[mode].prepare(entrant.run, entrant.calls)) for mode in modes]
+                samplers += [(row, mode, timers[mode].prepare(entrant.run, calls)) for mode in modes]
         taken = self._sample(timers["eager"], [sampler for _, _, sampler in samplers])
         if result.rates:
             for (row, mode, _), samples in zip(samplers, taken, strict=True):
@@ -105,7 +112,7 @@ class Benchmark:
         return result
 
     @torch.no_grad()
-    def check(self, tokens: int, routing: str = "uniform") -> tuple[Result, list[Entrant]]:
+    def check(self, tokens: int, routing: str = "uniform", phase: str = INFERENCE) -> tuple[Result, list[Entrant]]:
         """A result with no times yet, and the sides that may be timed."""
         calls = self._calls(tokens, routing)
         verifiers = {scope: Verifier(self._graph(scope), calls[scope][0]) for scope in calls}
@@ -117,9 +124,18 @@ class Benchmark:
             rows.append(row := Row(peer.name, peer.scope))
             with _contained(row):
                 bound = self._bind(peer, calls[peer.scope])
-                first = bound[0]
-                out = first.run()
-                found = verifiers[peer.scope].check(out, first.route and first.route(), peer.name != MOEC)
+                first, call, verifier = bound[0], calls[peer.scope][0], verifiers[peer.scope]
+                out, ids = first.run(), first.route and first.route()
+                if phase == "backward":
+                    differentiate = partial(training.gradients, out, call=call)
+                    found = verifier.check_gradients(differentiate, out, ids, peer.name != MOEC)
+                    bound = list(map(training.backward, bound))
+                else:
+                    found = verifier.check(out, ids, peer.name != MOEC)
+                if phase == "forward":
+                    row.saved_bytes = training.saved_bytes(
+                        first.run, [call[key] for key in call.keys() & {"x", "gates"}]
+                    )
                 row.error = min(found.worst_token, torch.finfo().max)  # JSON has no infinity
                 row.notes += first.notes
                 if found.passed:
@@ -129,7 +145,7 @@ class Benchmark:
                     row.status = "wrong"
                     misrouted = f", and {found.misrouted} tokens are misrouted" * bool(found.misrouted)
                     row.notes.append(f"error {found.worst_token:.1e} where {found.tolerance:.0e} is allowed{misrouted}")
-        return self._result(tokens, routing, calls, rows), entrants
+        return self._result(tokens, routing, phase, calls, rows), entrants
 
     @torch.no_grad()
     def profile(self, result: Result) -> None:
@@ -140,6 +156,8 @@ class Benchmark:
         for row in result.rows:
             if row.status == "ok":
                 bound = self._bind(self._peers[row.side, row.scope], calls[row.scope][:_PROFILED_CALLS])
+                if result.phase == "backward":
+                    bound = list(map(training.backward, bound))
                 row.kernels = probes.kernels([it.run for it in bound])
 
     def _own(self, scope: str, _: Setting) -> Side:
@@ -149,9 +167,13 @@ class Benchmark:
         return lambda call: Bound(lambda: op(**call), lambda: self._route(call)[0])
 
     def _bind(self, peer: Peer, calls: Sequence[Call]) -> list[Bound]:
+        if self.setting.training and not peer.trains:
+            raise Unsupported("has no backward pass")
         if peer not in self._sides:
             self._sides[peer] = peer.adapt(self.setting)
-        return [self._sides[peer](call) for call in calls]
+        with torch.set_grad_enabled(self.setting.training):  # a side may take views of its leaves
+            bound = [self._sides[peer](call) for call in calls]
+        return list(map(training.recording, bound)) if self.setting.training else bound
 
     def _graph(self, scope: str) -> Graph:
         return self.op.definition.graph("forward" if scope == "layer" else scope)
@@ -167,6 +189,9 @@ class Benchmark:
             routed = interpret(graph, {key: call[key] for key in graph.inputs}, dtype=torch.float32)
             given = call | {"ids": routed["chosen"].contiguous(), "gates": routed["gates"].contiguous()}
             alone.append({key: given[key] for key in layout.keywords(self._graph("experts"))})
+        for call in (*whole, *alone):
+            for key, tensor in call.items():
+                tensor.requires_grad_(self.setting.training and tensor.is_floating_point() and key != "selection_bias")
         return {"layer": whole, "experts": alone}
 
     def _sample(self, timer: Timer, samplers: list[Sampler]) -> list[list[float]]:
@@ -177,7 +202,7 @@ class Benchmark:
         rounds = int(self.seconds / (time.perf_counter() - start))
         return timer.compare(samplers, min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS))
 
-    def _result(self, tokens: int, routing: str, calls: Calls, rows: list[Row]) -> Result:
+    def _result(self, tokens: int, routing: str, phase: str, calls: Calls, rows: list[Row]) -> Result:
         spec, dtype, device = self.setting.spec, self.setting.dtype, self.setting.device
         definition, model = self.op.definition, DType.from_torch(dtype)
         assert model is not None
@@ -196,8 +221,9 @@ class Benchmark:
             date=datetime.date.today().isoformat(),
             schedule=f"{definition.schedule.family}, given" if definition.schedule else f"{schedule.family}, {origin}",
             rates=None if definition.simulate else measure_rates(device, dtype),
-            work={scope: count_work(spec, scope, ids, dtype.itemsize) for scope in calls},
+            work={scope: count_work(spec, scope, ids, dtype.itemsize, phase) for scope in calls},
             rows=rows,
+            phase=phase,
         )
 
 

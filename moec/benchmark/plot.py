@@ -19,17 +19,17 @@ _MODES = {"graph": "CUDA graph", "eager": "eager"}
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
-    """One layer's timed results: a row of panels for each routing and scope, and a column for each mode."""
+    """One layer's timed results: a row of panels for each phase, routing and scope, and a column for each mode."""
     timed = [(result, row) for result in results for row in result.rows if row.times]
-    lines = list(dict.fromkeys((result.routing, row.scope) for result, row in timed))
+    lines = list(dict.fromkeys((result.phase, result.routing, row.scope) for result, row in timed))
     modes = [mode for mode in MODES if any(mode in row.times for _, row in timed)]
     figure = Figure(figsize=(2.5 + 5 * len(modes), 0.8 + 3.6 * len(lines)), layout="constrained")
     panels = figure.subplots(len(lines), len(modes), squeeze=False, sharey=True)
-    for (routing, scope), line in zip(lines, panels, strict=True):
-        chosen = sorted((result for result in results if result.routing == routing), key=lambda result: result.tokens)
+    for (phase, routing, scope), line in zip(lines, panels, strict=True):
+        chosen = sorted((it for it in results if (it.phase, it.routing) == (phase, routing)), key=lambda it: it.tokens)
         for mode, panel in zip(modes, line, strict=True):
             _draw(panel, chosen, scope, mode)
-            panel.set_title(f"{_SCOPES[scope]}, {routing} routing, {_MODES[mode]}", fontsize="medium")
+            panel.set_title(f"{phase}, {_SCOPES[scope]}, {routing} routing, {_MODES[mode]}", fontsize="medium")
         line[0].set_ylabel("µs a call (measured median and quartiles)")
     labelled = {line.get_label(): line for panel in panels.flat for line in panel.lines}
     figure.legend(labelled.values(), labelled, loc="outside right center", frameon=False)

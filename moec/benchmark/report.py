@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moec.benchmark.result import MODES, Result, Row, Timing
+from moec.benchmark.result import INFERENCE, MODES, Result, Row, Timing
 
 _LONGEST_KERNEL_NAME = 70
 
@@ -43,6 +43,10 @@ def times(ratio: float | None) -> str:
     return f"{ratio:.2f}×" if ratio else ""
 
 
+def megabytes(count: int | None) -> str:
+    return "" if count is None else f"{count / 1e6:,.1f}"
+
+
 def provenance(result: Result) -> str:
     """Where and how the figures came about."""
     where = f"{result.device} ({', '.join(f'{name} {it}' for name, it in result.versions.items())}), {result.date}"
@@ -62,6 +66,8 @@ def heading(result: Result) -> str:
         f"{result.tokens:,} token{'s' * (result.tokens > 1)}, {result.routing} routing ({result.schedule}): "
         f"{work.experts_hit:.3g} experts hit, {work.bytes / 1e6:,.1f} MB, {work.flops / 1e9:,.3f} GFLOP"
     )
+    if result.phase != INFERENCE:
+        text = f"Training {result.phase}, {text}"
     if result.rates:
         floors = [micros(work.floor(result.rates, intermediates)) for intermediates in (False, True)]
         text += f"; floor {floors[0]} µs, or {floors[1]} with intermediates"
@@ -71,7 +77,7 @@ def heading(result: Result) -> str:
 def sides(result: Result) -> Table:
     """The sides that ran. Rates and the floor refer to the graph's time where there is one."""
     by_mode = [header for mode in MODES for header in (f"{mode} µs", "÷ moec")]
-    headers = ["side", "scope", "error", *by_mode, "÷ floor", "TFLOP/s", "GB/s", "peak MB", "launches"]
+    headers = ["side", "scope", "error", *by_mode, "÷ floor", "TFLOP/s", "GB/s", "peak MB", "saved MB", "launches"]
     return Table(headers, [_side(result, row) for row in result.rows if row.error is not None]).without_blanks()
 
 
@@ -85,7 +91,7 @@ def _side(result: Result, row: Row) -> list[str]:
         cells += [over, f"{work.flops / seconds / 1e12:.3g}", f"{work.bytes / seconds / 1e9:,.0f}"]
     else:
         cells += [""] * 3
-    return [*cells, "" if row.peak_bytes is None else f"{row.peak_bytes / 1e6:,.1f}", str(row.launches or "")]
+    return [*cells, megabytes(row.peak_bytes), megabytes(row.saved_bytes), str(row.launches or "")]
 
 
 def kernels(result: Result, most: int = 8) -> Table:

@@ -11,11 +11,13 @@ from typing import Any
 
 MOEC = "moec"
 MODES = ("graph", "eager")
+INFERENCE = "inference"
+TRAINING = ("forward", "backward")  # the phases of a training step, which are timed apart
 
 # How each figure came about, by its field. Stored with every result, so that a file explains itself.
 KINDS = {
     "measured": ["times", "peak_bytes", "error", "kernels.seconds", "rates"],
-    "counted": ["work", "kernels.launches"],
+    "counted": ["work", "saved_bytes", "kernels.launches"],
     "predicted": ["floor", "floor_with_intermediates"],
 }
 
@@ -82,6 +84,7 @@ class Row:
     times: dict[str, Timing] = field(default_factory=dict)  # by mode
     peak_bytes: int | None = None  # beyond the inputs and weights
     kernels: list[Kernel] = field(default_factory=list)
+    saved_bytes: int | None = None  # by a training forward for its backward, beyond the weights
 
     @property
     def mode(self) -> str | None:
@@ -109,12 +112,19 @@ class Result:
     rates: Rates | None  # None in a simulation, which has no speed
     work: dict[str, Work]  # by scope
     rows: list[Row]
+    phase: str = INFERENCE
+
+    @property
+    def title(self) -> str:
+        return self.layer if self.phase == INFERENCE else f"{self.layer}, training {self.phase}"
 
     def own(self, scope: str = "layer") -> Row:
         return next(row for row in self.rows if (row.side, row.scope) == (MOEC, scope))
 
     def ratio(self, row: Row, mode: str | None = None) -> float | None:
         """The row's time over moec's, in the same scope and mode: above 1, moec is faster."""
+        if not row.times:
+            return None
         mode, own = mode or row.mode, self.own(row.scope).times
         return row.times[mode].median / own[mode].median if mode in row.times and mode in own else None
 
@@ -127,7 +137,7 @@ class Result:
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> Result:
-        result = Result(**{name: fields[name] for name in Result.__dataclass_fields__})
+        result = Result(**{name: fields[name] for name in Result.__dataclass_fields__ if name in fields})
         result.rates = fields["rates"] and Rates(**fields["rates"])
         result.work = {scope: Work(**work) for scope, work in fields["work"].items()}
         result.rows = [Row(**row) for row in fields["rows"]]
@@ -145,4 +155,4 @@ def append(path: Path, result: Result) -> None:
 def load(paths: Iterable[Path]) -> list[Result]:
     """The results in JSON-lines files. Of several for one workload and device, the last counts."""
     results = (Result.from_dict(json.loads(line)) for path in paths for line in path.read_text("utf-8").splitlines())
-    return list({(it.device, it.layer, it.dtype, it.routing, it.tokens): it for it in results}.values())
+    return list({(it.device, it.title, it.dtype, it.routing, it.tokens): it for it in results}.values())

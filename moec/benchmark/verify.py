@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ class Verifier:
         self._dtype = x.dtype
         self._tokens = torch.linspace(0, len(x) - 1, min(len(x), _MOST_TOKENS), device=x.device).round().long()
         sampled = {key: value[self._tokens] if layout.has_tokens(graph, key) else value for key, value in call.items()}
+        self._whole, self._sampled = graph, sampled
         self._inputs = graph_inputs(graph, sampled)
         self._choice = next((op for op in graph.ops if isinstance(op, g.TopK)), None)
         self._graph = g.Graph({**graph.results, **({"keys": self._choice.operands[0]} if self._choice else {})})
@@ -51,3 +52,23 @@ class Verifier:
                 wrong = 0
         errors = distance(out[self._tokens], reference["y"]) if out.isfinite().all() else (math.inf, math.inf)
         return Comparison(*errors, wrong, TOLERANCE[self._dtype] * (_PEER_LEEWAY if peer else 1))
+
+    def check_gradients(
+        self, differentiate: Callable[[Tensor], Mapping[str, Tensor]], out: Tensor, ids: Tensor | None, peer: bool
+    ) -> Comparison:
+        """`differentiate` takes a gradient of `out`. This one is zero but for the sampled tokens, so that those alone
+        make up the weights' gradients."""
+        seed = torch.zeros_like(out)
+        seed[self._tokens] = torch.randn_like(seed[self._tokens])
+        found = differentiate(seed)
+        # The leaves keep their dtype, since a layer's weights may not fit in float64.
+        leaves = {key: value.detach().requires_grad_(key in found) for key, value in self._sampled.items()}
+        with torch.enable_grad():
+            chosen = None if ids is None else ids[self._tokens].long()
+            y = interpret(self._whole, graph_inputs(self._whole, leaves), ids=chosen)["y"]
+            expected = torch.autograd.grad(y, [leaves[key] for key in found], seed[self._tokens].to(y))
+        worst = 0.0 if "x" in found else math.inf
+        for (key, got), wanted in zip(found.items(), expected, strict=True):
+            got = got[self._tokens] if layout.has_tokens(self._whole, key) else got
+            worst = max(worst, distance(got, wanted.float())[0])
+        return Comparison(worst, worst, 0, 2 * TOLERANCE[self._dtype] * (_PEER_LEEWAY if peer else 1))

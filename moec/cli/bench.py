@@ -44,6 +44,7 @@ def bench(
     backend: common.Backend = "auto",
     tokens: common.TokenCounts = None,
     dtype: common.DTypeName = "bf16",
+    backward: common.Backward = False,
     peers: Peers = None,
     routing: Routings = None,
     thorough: Thorough = False,
@@ -53,7 +54,7 @@ def bench(
     """Time the layer beside its peers and the hardware's floor.
 
     Every side gets the same inputs, and is checked before it is timed. A GPU target with no GPU is simulated, which
-    checks outputs and gives no time.
+    checks outputs and gives no time. With --backward, training's forward and backward passes are timed apart.
     """
     given, model = common.load_layer(spec, layer), common.load_dtype(dtype)
     chosen, simulate = _where(target, backend)
@@ -84,8 +85,10 @@ def bench(
         given, spec = _shrink(given, obstacle)[0], f"{spec}, shrunk"
 
     op = compile(given, chosen.name, backend, simulate)
-    benchmark = Benchmark(spec, op, rivals, model.to_torch(), device, thorough=thorough)
-    results = [benchmark.measure(count, name) for name in routings for count in counts]
+    benchmark = Benchmark(spec, op, rivals, model.to_torch(), device, thorough=thorough, train=backward)
+    results = [
+        benchmark.measure(count, name, phase) for name in routings for count in counts for phase in benchmark.phases
+    ]
     for result in results:
         benchmark.profile(result)
 

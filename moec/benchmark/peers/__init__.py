@@ -18,6 +18,7 @@ class Peer:
     package: str  # whose version a result records
     adapt: Callable[[Setting], Side]
     default: bool = True  # False where a first call takes a minute
+    trains: bool = True
 
 
 PEERS = (
@@ -26,11 +27,11 @@ PEERS = (
         for kind in ("eager", "grouped_mm", "batched_mm")
     ),
     Peer("transformers-compiled", "layer", "transformers", transformers.adapt_compiled, default=False),
-    Peer("vllm", "layer", "vllm", vllm.adapt_layer),
-    Peer("triton_kernels", "layer", "triton_kernels", triton_kernels.adapt),
+    Peer("vllm", "layer", "vllm", vllm.adapt_layer, trains=False),
+    Peer("triton_kernels", "layer", "triton_kernels", triton_kernels.adapt, trains=False),
     Peer("sonicmoe", "layer", "sonic-moe", sonicmoe.adapt, default=False),
-    Peer("monomoe", "layer", "flashinfer-python", monomoe.adapt),
-    Peer("vllm-experts", "experts", "vllm", vllm.adapt_experts),
+    Peer("monomoe", "layer", "flashinfer-python", monomoe.adapt, trains=False),
+    Peer("vllm-experts", "experts", "vllm", vllm.adapt_experts, trains=False),
     Peer("liger", "experts", "liger-kernel", liger.adapt),
 )
 

@@ -41,12 +41,13 @@ class Setting:
     dtype: torch.dtype
     device: torch.device
     thorough: bool = False
+    training: bool = False
     _packed: dict[tuple[object, Tensor], Tensor] = field(default_factory=dict, repr=False)
 
     def pack(self, how: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
         """A weight in another layout, made once for all calls and peers."""
         if (how, weight) not in self._packed:
-            self._packed[how, weight] = how(weight)
+            self._packed[how, weight] = how(weight.detach()).requires_grad_(weight.requires_grad)
         return self._packed[how, weight]
 
     def require_gpu(self, *dtypes: torch.dtype) -> None:

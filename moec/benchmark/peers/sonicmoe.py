@@ -1,4 +1,4 @@
-"""SonicMoE's whole layer, in its inference mode."""
+"""SonicMoE's whole layer."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def adapt(setting: Setting) -> Side:
     setting.require_gpu(torch.bfloat16, torch.float16)
     from sonicmoe.functional import TC_Softmax_Topk_Router_Function, moe_TC_softmax_topk_layer
 
-    spec = setting.spec
+    spec, inference = setting.spec, not setting.training
     notes = () if setting.thorough else (f"its search is cut to {len(_TILINGS)} tilings a product",)
     if not setting.thorough:
         _shorten_search()
@@ -31,7 +31,7 @@ def adapt(setting: Setting) -> Side:
         def run() -> Tensor:
             stream = torch.cuda.current_stream().cuda_stream
             weights = (router, first, None, second, None)
-            return moe_TC_softmax_topk_layer(x, *weights, spec.top_k, stream, is_inference_mode_enabled=True)[0]
+            return moe_TC_softmax_topk_layer(x, *weights, spec.top_k, stream, is_inference_mode_enabled=inference)[0]
 
         def route() -> Tensor:
             return TC_Softmax_Topk_Router_Function.apply(linear(x, router), spec.experts, spec.top_k, True, False)[1]
@@ -43,9 +43,9 @@ def adapt(setting: Setting) -> Side:
 
 def _shorten_search() -> None:
     from quack.gemm_config import GemmConfig
-    from quack.gemm_interface import gemm_gated_tuned, gemm_tuned
+    from quack.gemm_interface import gemm_dgated_tuned, gemm_gated_tuned, gemm_tuned
 
     os.environ.setdefault("QUACK_COMPILE_WORKERS", "1")  # starting its workers takes longer than so few compiles
     wanted = [GemmConfig(*tiling, is_dynamic_persistent=False) for tiling in _TILINGS]
-    for product in (gemm_gated_tuned, gemm_tuned):
+    for product in (gemm_gated_tuned, gemm_dgated_tuned, gemm_tuned):
         product.configs = [it for it in product.configs if it.kwargs["config"] in wanted]

@@ -31,7 +31,7 @@ def adapt(setting: Setting, implementation: str, wrap: Callable[[Any], Any] = la
         if implementation == "batched_mm" and copied > _MOST_COPIED_BYTES:
             raise Unsupported("would copy over 4 GiB of weights, an expert for each slot")
         with torch.device("meta"):
-            block = getattr(modeling, class_name)(config).eval().requires_grad_(False)
+            block = getattr(modeling, class_name)(config).eval().requires_grad_(setting.training)
         block.load_state_dict(_gpt_oss_state(setting, call) if paired else _state(call), assign=True)
         forward, batch = wrap(block), x[None]
         router = wrap(block.router if paired else block.gate)
