@@ -65,7 +65,7 @@ def test_ill_typed_ops_are_refused(make, message):
 @pytest.mark.parametrize(
     ("results", "message"),
     [
-        ({"y": ROWS}, "must begin with `token`"),
+        ({"y": ORDER}, "is an order"),
         ({"y": X}, "also an input"),
         ({"y": LOGITS, "z": LOGITS}, "each given once"),
         ({"y": elementwise(lambda a, b: a + b, X, tensor("x", TOKEN, HIDDEN))}, "share a name"),
@@ -228,7 +228,7 @@ def test_a_bom_and_crlf_change_nothing():
     [
         ("slot:2 x index", "slot:3 x index", 12, "declared as tensor<token x slot:3 x index>, but top_k gives"),
         ("linear(%x, %narrow)", "linear(%x, %narrow) : model", 16, "but linear gives"),
-        ("linear(%x, %narrow)", "linear(%x, %widen)", 16, r"linear needs \[token, a\]"),
+        ("linear(%x, %narrow)", "linear(%x, %gate)", 16, r"linear needs \[token, a\]"),
         ("linear(%x, %narrow)", "matmul(%x, %narrow)", 16, "unknown op `matmul`"),
         ("linear(%x, %narrow)", "linear(%x %narrow)", 16, r"expected '\)', found '%narrow"),
         ("permute(%latent", "permute(%later", 19, "%later is not defined"),
@@ -245,7 +245,7 @@ def test_a_bom_and_crlf_change_nothing():
         ("silu(%g)", "swish(%g)", 24, "unknown function `swish`"),
         ("silu(%g)", "silu(%g, 1)", 24, "does not take 2 operands"),
         ("silu(%g) * %soft", "silu(%g) * * %soft", 24, "expected an expression"),
-        ("return %y", "return %out", 32, "must begin with `token`"),
+        ("return %y", "return %order", 32, "is an order"),
         ("return %y\n}", "return %y", 33, "found the end"),
     ],
 )

@@ -35,10 +35,8 @@ def test_opcheck(machine, name, entry):
 def test_opcheck_with_gradients_wanted(simulated):
     op = simulated.compile(SMALL)
     tensors = {name: tensor.requires_grad_() for name, tensor in simulated.inputs(op, 3).items()}
-    arguments = (op.definition.encode(), " ".join(["forward", *tensors]), list(tensors.values()))
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")  # the fourth runs the backward
-    results = torch.library.opcheck(torch.ops.moec.forward.default, arguments, test_utils=checks)
-    assert set(results.values()) == {"SUCCESS"}
+    arguments = (op.definition.encode(), " ".join(["forward:save", *tensors]), list(tensors.values()))
+    assert set(torch.library.opcheck(torch.ops.moec.forward.default, arguments).values()) == {"SUCCESS"}
 
 
 def test_torch_compile_with_a_dynamic_token_count(machine):
@@ -115,7 +113,7 @@ def test_the_same_call_gives_the_same_bits(machine, family):
 
 
 def test_a_long_call_runs_in_slices(simulated, monkeypatch, fresh_calls):
-    monkeypatch.setattr(call, "MAX_TOKENS", 16)
+    monkeypatch.setattr("moec.scheduling.shape.MAX_TOKENS", 16)
     counts, runner = [], Executable.runner
     monkeypatch.setattr(Executable, "runner", lambda self, n, *rest: counts.append(n) or runner(self, n, *rest))
     op = simulated.compile(SMALL)
@@ -135,13 +133,13 @@ def test_an_activation_that_no_preset_uses(machine):
     assert_close(op(**tensors), expected)
 
 
-def test_backward_says_that_it_is_missing(simulated):
+def test_a_second_derivative_is_refused(simulated):
     op = simulated.compile(SMALL)
     tensors = simulated.inputs(op, 3)
-    tensors["down"].requires_grad_()
-    y = op(**tensors)
-    with pytest.raises(NotImplementedError, match="no backward"):
-        y.sum().backward()
+    x = tensors["x"].requires_grad_()
+    (gradient,) = torch.autograd.grad(op(**tensors).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        gradient.sum().backward()
 
 
 def zeros(*shape, dtype=torch.bfloat16, **options):

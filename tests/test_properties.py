@@ -12,11 +12,12 @@ from moec.errors import TargetError
 from moec.runtime.check import compare
 
 FUZZ = int(os.environ.get("MOEC_FUZZ", 0))
+EXAMPLES = {"simulated": 12, "gpu": 5, "cpu": 3}  # a build takes longer than a simulation
 
 
 def test_random_calls_match_the_interpreter(machine, family):
     @settings(
-        max_examples=FUZZ or (12 if machine.simulate else 5),  # a build takes longer than a simulation
+        max_examples=FUZZ or EXAMPLES[machine.name],
         derandomize=not FUZZ,
         database=None,
         deadline=None,
