@@ -122,6 +122,7 @@ def test_out_never_destroys_a_users_file(moec, tokens, forget, message):
         ([*COMPILE, "1", "--out", "small.toml"], "is not a folder"),
         ([*COMPILE, "1", "--out", "small.toml/below"], "Not a directory"),
         (["compile", "broken.mlir"], "broken.mlir: line 2: "),
+        (["check", "renamed.mlir"], "input must be %x"),
         (["compile", "binary.mlir"], "not UTF-8"),
         (["compile", LATENT, "--layer", "1"], "takes no --layer"),
         (["check", "large.mlir", "--target", "h100"], "too large to simulate"),
@@ -130,6 +131,7 @@ def test_out_never_destroys_a_users_file(moec, tokens, forget, message):
 )
 def test_a_mistake_is_one_line(moec, no_gpu, arguments, message):
     Path("broken.mlir").write_text("graph(\n%x tensor")
+    Path("renamed.mlir").write_text(LATENT.read_text().replace("%x", "%tokens"))
     Path("binary.mlir").write_bytes(b"\xff\xfe\x00")
     Path("large.mlir").write_text(LATENT.read_text().replace("inner:48", "inner:48000"))
     status, out, err = moec(*arguments)

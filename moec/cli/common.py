@@ -57,13 +57,16 @@ def load_layer(source: str, layer: int | None = None) -> LayerSpec | Graph:
         raise InputError(f"{source}: a graph is one layer, so it takes no --layer")
     try:
         with Path(source).expanduser().open(encoding="utf-8") as file:
-            return parse_graph(file.read(MAX_LENGTH + 1), FUNCTIONS)
+            graph = parse_graph(file.read(MAX_LENGTH + 1), FUNCTIONS)
     except OSError as error:
         raise InputError(f"{source}: cannot read the file: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{source}: the file is not UTF-8 text") from None
     except IRError as error:
         raise IRError(f"{source}: {error}") from None
+    if graph.lead is not graph.inputs.get("x"):
+        raise IRError(f"{source}: a layer's input must be %x, of type tensor<token x ... x model>")
+    return graph
 
 
 def load_dtype(name: str) -> DType:
