@@ -82,6 +82,8 @@ def _module_kinds(module: Any) -> Iterator[call.Kind]:
             yield from _module_kinds(child)
         return
     weight = max(module.parameters(), key=Tensor.numel)
+    if weight.is_meta:
+        raise InputError(f"{type(module).__name__} has its weights on the meta device, so their layout is not known")
     spec = getattr(module, "_moec", module).spec
     op, entry, tensors = module.moec_call(weight.new_zeros(2, spec.hidden))
     yield _kind(op, entry, tensors)

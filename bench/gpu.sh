@@ -1,0 +1,109 @@
+#!/usr/bin/env bash
+# Everything that needs a Hopper GPU, in under nine minutes. Run it from the checkout: it needs no network, no TVM and
+# no installation.
+#
+#   bench/gpu.sh DIR [STAGE...]     stages: tests sanitizer tune prefill decode training (all, by default)
+#
+# DIR gets summary.txt, tests.log, sanitizer.log, tune.log, schedules.tar, grid.log and grid.jsonl, as they grow.
+# A stage that is named alone may take all the time. The environment may set:
+#   TOY=1          rehearse at toy size, in simulation, with no GPU
+#   PEERS=a,b      as for `moec bench`
+#   LIMIT=seconds  in place of 520
+#   PYTHON=path
+set -uo pipefail
+
+declare -A share=([tests]=90 [sanitizer]=45 [tune]=150 [prefill]=70 [decode]=100 [training]=65)
+order=(tests sanitizer tune prefill decode training)
+[ $# -ge 1 ] || { echo "usage: bench/gpu.sh DIR [STAGE...]; the stages are ${order[*]}" >&2; exit 2; }
+mkdir -p -- "$1" && out=$(cd -- "$1" && pwd) || exit 2
+shift
+[ $# -ge 1 ] || set -- "${order[@]}"
+for stage; do
+  [[ " ${order[*]} " == *" $stage "* ]] || { echo "unknown stage '$stage'; the stages are ${order[*]}" >&2; exit 2; }
+done
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+python=${PYTHON:-python3} toy=${TOY:+--toy} limit=${LIMIT:-520} failed=0
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+export PYTHONUNBUFFERED=1 MOEC_CACHE_DIR=${MOEC_CACHE_DIR:-$work/cache} MOEC_SCHEDULE_DIR=$work/schedules
+mkdir "$MOEC_SCHEDULE_DIR"
+[ ! -f "$out/schedules.tar" ] || tar -xf "$out/schedules.tar" -C "$MOEC_SCHEDULE_DIR"
+
+say() { echo "[$SECONDS s] $*" | tee -a "$out/summary.txt"; }
+
+# job NAME LOG SECONDS COMMAND...: in its own process, so that a fault or a hang costs nothing else.
+job() {
+  local name=$1 log=$out/$2 seconds=$3 status
+  shift 3
+  timeout -k 5 "$seconds" "$@" 2>&1 | sed -u "s/^/$name: /" >>"$log"
+  status=${PIPESTATUS[0]}
+  case $status in
+    0) say "$name: passed" ;;
+    124 | 137) say "$name: FAILED, stopped after $seconds s" ;;
+    *) say "$name: FAILED with status $status; see $(basename "$log")" ;;
+  esac
+  return "$status"
+}
+
+wait_all() {
+  local status=0 pid
+  for pid in $(jobs -p); do wait "$pid" || status=1; done
+  return $status
+}
+
+stage_tests() {
+  local chosen=(-m gpu -n 4) kind
+  [ -z "$toy" ] || chosen=(tests/test_real_sizes.py -m "not gpu")
+  for kind in decode stream tile "not decode and not stream and not tile"; do
+    job "tests ${kind/not */other}" tests.log "$1" "$python" -m pytest -q --tb=short -p no:cacheprovider "${chosen[@]}" -k "$kind" &
+  done
+  wait_all
+}
+
+stage_sanitizer() {
+  local tool=(compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name kns=moec) family
+  if [ -n "$toy" ] || ! command -v compute-sanitizer >/dev/null; then
+    say "sanitizer: skipped, as compute-sanitizer or a GPU is missing"
+    return
+  fi
+  # Without torch's pool, each tensor is an allocation whose edges the tool knows.
+  export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+  for family in decode stream tile; do
+    job "sanitizer $family" sanitizer.log "$1" "${tool[@]}" "$python" -m bench.small "$family" &
+  done
+  wait_all
+  local status=$?
+  unset PYTORCH_NO_CUDA_MEMORY_CACHING
+  if grep -qs "Device not supported" "$out/sanitizer.log"; then
+    say "sanitizer: skipped after all, as it does not support this device"
+    return
+  fi
+  return $status
+}
+
+stage_tune() {
+  job tune tune.log "$1" "$python" -m bench.tune --budget $(($1 * 9 / 10)) $toy
+  local status=$?
+  tar -cf "$out/schedules.tar" -C "$MOEC_SCHEDULE_DIR" --exclude .lock .
+  return $status
+}
+
+grid() {
+  job "$1" grid.log "$2" "$python" -m bench.grid run "$out/grid.jsonl" --group "$1" --budget $(($2 * 3 / 4)) \
+    ${PEERS:+--peers "$PEERS"} $toy ${toy:+--routing uniform --tokens 2 --layers "$3"}
+}
+stage_prefill() { grid prefill "$1" 2048x768x128x8; }
+stage_decode() { grid decode "$1" 4096x192x128x8; }
+stage_training() { grid training "$1" 1536x256x128x8; }
+
+[ -n "$toy" ] || nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/summary.txt"
+while [ $# -gt 0 ]; do
+  # Each stage has its share of the time that is left.
+  total=0
+  for stage; do total=$((total + share[$stage])); done
+  seconds=$(((limit - SECONDS) * share[$1] / total))
+  if [ $seconds -lt 5 ]; then say "$1: FAILED, no time left"; failed=1; else "stage_$1" $seconds || failed=1; fi
+  shift
+done
+exit $failed

@@ -1,0 +1,38 @@
+"""Tunes the standard grid, most important shapes first: python -m bench.tune --budget SECONDS"""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+import moec
+from bench.standard import CASES, GROUPS, Case
+
+SECONDS_A_BUCKET = 8  # less than this finds little, so a short budget leaves the last shapes out instead
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--budget", type=float, default=500)
+    parser.add_argument("--group", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--layers", nargs="+")
+    parser.add_argument("--toy", action="store_true", help="rehearse on one shrunk layer, in simulation")
+    options = parser.parse_args()
+    end = time.monotonic() + options.budget
+    cases = [case for case in CASES if case.group in options.group and case.name in (options.layers or [case.name])]
+    if options.toy:
+        moec.tune(moec.compile(Case.toy(cases[0]).spec, simulate=True), 16, budget=min(options.budget, 15))
+        return
+    for position, case in enumerate(cases):
+        left, buckets = end - time.monotonic(), sum(len(later.tokens) for later in cases[position:])
+        budget = min(left, len(case.tokens) * max(SECONDS_A_BUCKET, left / buckets))
+        if budget < SECONDS_A_BUCKET:
+            print(f"The budget left out {', '.join(later.name for later in cases[position:])}.")
+            return
+        for found in moec.tune(case.spec, case.tokens, budget=budget, backward=case.group == "training"):
+            best = f"{found.record.schedule.family}, {found.record.seconds * 1e6:.1f} µs" if found.record else "nothing"
+            print(f"{case.name} at {found.tokens}: {best}; timed {found.timed}, dropped {found.dropped}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""bench/gpu.sh, rehearsed at toy size."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[1] / "bench" / "gpu.sh"
+
+
+def run(*arguments, **settings):
+    settings = os.environ | {"TOY": "1", "PYTHON": sys.executable, "LIMIT": "3000", "PEERS": "none"} | settings
+    return subprocess.run(["bash", SCRIPT, *arguments], env=settings, capture_output=True, text=True)
+
+
+def test_every_stage_passes(tmp_path):
+    out = tmp_path / "with space"
+    done = run(out)
+    assert done.returncode == 0, done.stdout + "".join(log.read_text() for log in out.glob("*.log"))
+    summary = (out / "summary.txt").read_text()
+    for name in ("tests decode", "tests stream", "tests tile", "tests other", "tune", "prefill", "decode", "training"):
+        assert f"] {name}: passed" in summary
+    assert "sanitizer: skipped" in summary
+    assert len(list(out.iterdir())) <= 8
+    assert len([json.loads(line) for line in (out / "grid.jsonl").read_text().splitlines()]) >= 3
+    with tarfile.open(out / "schedules.tar") as stored:
+        assert all(name.startswith("./simulated-") for name in stored.getnames() if name != ".")
+
+
+def test_a_failing_stage_costs_nothing_else(tmp_path):
+    done = run(tmp_path, "decode", "sanitizer", PYTHON="false")
+    assert done.returncode == 1
+    assert "decode: FAILED" in done.stdout and "sanitizer: skipped" in done.stdout
+
+
+def test_an_unknown_stage_is_refused(tmp_path):
+    done = run(tmp_path, "$(touch x)")
+    assert done.returncode == 2 and "unknown stage" in done.stderr
