@@ -22,7 +22,7 @@ from moec.benchmark.result import Rates, Result, Row
 
 LAYERS = ("2048x1024x64x8", "1024x512x32x8")  # H, I, E, k. The second is Granite 3.1 1B.
 TOKENS = (1, 2, 4, 8, 16, 512)
-PROBE_BYTES, PROBE_SIDE, PROBE_ROUNDS = 2**30, 2048, 5
+PROBE_BYTES, PROBE_LENGTH, PROBE_SIDE, PROBE_ROUNDS = 2**30, 4096, 2048, 7
 
 
 def onednn(setting: Setting) -> Side:
@@ -60,7 +60,7 @@ def onednn(setting: Setting) -> Side:
 
 
 def best_rates() -> Rates:
-    """A layer reads and hardly writes, so its bandwidth is that of a sum. Its arithmetic takes the faster dtype."""
+    """A layer reads and hardly writes, so its bandwidth is that of reads. FLOPs take the faster dtype."""
 
     def seconds(work: Callable[[], object]) -> float:
         times = []
@@ -70,10 +70,13 @@ def best_rates() -> Rates:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    data, square = torch.randn(PROBE_BYTES // 4), torch.randn(PROBE_SIDE, PROBE_SIDE)
+    data, vector = torch.randn(PROBE_BYTES // 4).view(-1, PROBE_LENGTH), torch.randn(PROBE_LENGTH)
+    square = torch.randn(PROBE_SIDE, PROBE_SIDE)
     squares = [square, *([square.bfloat16()] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [])]
     product = min(seconds(lambda a=a: a @ a.T) for a in squares)
-    return Rates(PROBE_BYTES / seconds(data.sum), 2 * PROBE_SIDE**3 / product, 0.0)
+    # Which of the two is faster, and threaded, depends on the BLAS.
+    read = min(seconds(lambda: data @ vector), seconds(data.sum))
+    return Rates(PROBE_BYTES / read, 2 * PROBE_SIDE**3 / product, 0.0)
 
 
 def cell(row: Row) -> str:
@@ -100,10 +103,11 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"], choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=3.0, help="of samples for each row, which takes at least five")
+    parser.add_argument("--peers", nargs="+", default=["transformers"], help="as `moec bench` names them")
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
-    rivals = [*peers.select(["transformers"]), peers.Peer("oneDNN", "layer", "torch", onednn)]
+    rivals = [*peers.select(args.peers), peers.Peer("oneDNN", "layer", "torch", onednn)]
     rates = best_rates()
     print(f"Form {chosen_form().name}. Measured: {rates.bandwidth / 1e9:.1f} GB/s, {rates.flops / 1e9:.0f} GFLOP/s.")
     print("Median milliseconds, measured. The floor is predicted from those two rates.\n")

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,7 @@ from moec.ir.dtype import BF16
 from moec.ir.target import load_target
 from moec.runtime.check import random_inputs
 from moec.runtime.layout import usual_layouts
+from moec.scheduling import cpu
 
 SPEC = moec.LayerSpec(hidden=128, intermediate=64, experts=4, top_k=2)
 PRELUDE = """
@@ -76,6 +78,18 @@ def test_python_threads_may_call_at_once():
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(lambda call: op(**call), calls * 10))
     assert all(map(torch.equal, outputs, expected * 10))
+
+
+def test_large_tiles_fit_a_thread_with_a_small_stack():
+    schedule = cpu.outlines(moec.compile(SPEC).definition.shape(BF16), load_target("cpu"), 32)[0]
+    op = moec.compile(SPEC, schedule=schedule.with_tiling("up", rows=4096).with_tiling("down", rows=4096))
+    tensors = random_inputs(op.definition.graph(), 30, torch.bfloat16)
+    expected, usual = op(**tensors), threading.stack_size(256 * 1024)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(op, **tensors).result(), expected)
+    finally:
+        threading.stack_size(usual)
 
 
 def keys(tokens):

@@ -6,14 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
-from tvm import tirx
+from tvm import DataType, tirx
 from tvm.ir import PointerType, PrimType
 
 Value: TypeAlias = Any  # a TIRx expression
 Memory: TypeAlias = Any  # a TIRx buffer with one dimension
 
 LINE_BYTES = 64
+_MOST_STACK_BYTES = 4096  # in one array. A thread's stack may be small, and overflows without an error
 _UNBOUNDED = 2**62  # TIRx wants a size, and nothing checks it
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def index(value: Value) -> Value:
@@ -37,27 +42,39 @@ class Code:
     def __init__(self) -> None:
         self.arrays: list[Any] = []
         self.statements: list[Any] = []
+        self.heap, self.heap_bytes = tirx.Var("heap", "int64"), 0
+        self.temporaries: dict[tuple[str, str, int], Memory] = {}
 
     def finish(self) -> Any:
-        return _sequence(self.arrays + self.statements)
+        body = self.arrays + self.statements
+        if self.heap_bytes:
+            address = tirx.call_extern("int64", "aligned_alloc", index(LINE_BYTES), index(self.heap_bytes))
+            body = [tirx.Bind(self.heap, address), *body, tirx.Evaluate(tirx.call_extern("void", "free", self.heap))]
+        return _sequence(body)
 
     def array(self, name: str, dtype: str, size: int) -> Memory:
-        """On the stack, so each thread has its own. LLVM keeps in registers what only constants index."""
+        """Each thread has its own. LLVM keeps in registers what only constants index."""
+        if size * DataType(dtype).itemsize > _MOST_STACK_BYTES:
+            return self._on_heap(name, dtype, size)
         memory = tirx.decl_buffer((size,), dtype, name, layout=None)
         self.arrays.append(tirx.AllocBuffer(memory))
         return memory
 
-    def aligned_array(self, name: str, dtype: str, size: int) -> Memory:
-        """One that starts a cache line. TVM aligns the stack to 16 bytes at most."""
-        room = self.array(f"{name}_room", dtype, size + LINE_BYTES)
-        address = tirx.reinterpret("int64", tirx.address_of(load(room, 0)))
-        return self.view(name, dtype, (address + (LINE_BYTES - 1)) & index(-LINE_BYTES))
+    def temporary(self, name: str, dtype: str, size: int) -> Memory:
+        """An array that starts a cache line. Equal requests get the same one, which is then still in the cache."""
+        if (name, dtype, size) not in self.temporaries:
+            self.temporaries[name, dtype, size] = self._on_heap(name, dtype, size)
+        return self.temporaries[name, dtype, size]
 
     def view(self, name: str, dtype: str, address: Value) -> Memory:
         """The caller's memory. TVM assumes no more than its elements' alignment."""
-        memory = tirx.decl_buffer((_UNBOUNDED,), dtype, name, layout=None)
-        self.statements.append(tirx.DeclBuffer(memory, data=tirx.reinterpret(PointerType(PrimType(dtype)), address)))
-        return memory
+        self.statements.append(declaration := _declare(name, dtype, _UNBOUNDED, address))
+        return declaration.buffer
+
+    def _on_heap(self, name: str, dtype: str, size: int) -> Memory:
+        self.arrays.append(declaration := _declare(name, dtype, size, self.heap + self.heap_bytes))
+        self.heap_bytes += round_up(size * DataType(dtype).itemsize, LINE_BYTES)
+        return declaration.buffer
 
     def let(self, name: str, value: Value) -> Value:
         if isinstance(value, int | tirx.Var | tirx.IntImm):
@@ -106,3 +123,8 @@ class Code:
 
 def _sequence(statements: list[Any]) -> Any:
     return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)
+
+
+def _declare(name: str, dtype: str, size: int, address: Value) -> Any:
+    memory = tirx.decl_buffer((size,), dtype, name, layout=None)
+    return tirx.DeclBuffer(memory, data=tirx.reinterpret(PointerType(PrimType(dtype)), address))

@@ -1,7 +1,7 @@
 """Tile programs as TIRx.
 
-A lane is a loop, which LLVM vectorises, and a named block is an array on the stack. A lane's loop ends where its
-axis does, so nothing is computed for masked rows and no mask is left inside it.
+A lane is a loop, which LLVM vectorises, and a named block is an array. A lane's loop ends where its axis does, so
+nothing is computed for masked rows and no mask is left inside it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from moec.backends.tvm.products import Product, stride_along
 from moec.backends.tvm.scalars import apply, convert, type_name
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F32, I32, DType
-from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, cast, substitute, terms
+from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, cast, substitute, terms
 from moec.ir.kernel import TOKENS, Buffer, Load, Store, identity
 from moec.ir.tile import Lane, lanes
 
@@ -49,8 +49,11 @@ def emit(kernel: t.TileKernel, name: str, buffers: Sequence[Buffer], form: Form)
     claim = code.array("claim", "int64", 2)
     claimed = tirx.call_extern("int8", "GOMP_loop_dynamic_next", *(tirx.address_of(load(claim, n)) for n in (0, 1)))
     with code.repeat_while(claimed != tirx.const(0, "int8")):
-        emitter.values[t.BLOCK] = code.let(t.BLOCK.name, tirx.Cast("int32", load(claim, 0)))
-        emitter.body(kernel.body)
+        # A claim is one block, except that LLVM's OpenMP gives a lone thread all of them at once.
+        first = code.let("first", load(claim, 0))
+        with code.loop("claimed", code.let("count", load(claim, 1) - first)) as number:
+            emitter.bind(t.BLOCK, first + number)
+            emitter.body(kernel.body)
     body = code.finish()
     if form.pair_dot:
         body = tirx.AttrStmt(0, "pragma_import_llvm", form.pair_dot, body)
@@ -82,9 +85,9 @@ class _Emitter:
         yield
         self.arrays, self.values = arrays, values
 
-    def bind(self, var: Expr, value: Value) -> None:
+    def bind(self, var: Var, value: Value) -> None:
         self.values = {known: held for known, held in self.values.items() if var not in known.free}
-        self.values[var] = self.code.let(var.name, tirx.Cast("int32", value))  # type: ignore[attr-defined]
+        self.values[var] = self.code.let(var.name, tirx.Cast("int32", value))
 
     def body(self, body: t.Body) -> None:
         for item in body:
@@ -103,7 +106,7 @@ class _Emitter:
                         self.body(item.body)
 
     @contextmanager
-    def counting(self, var: Expr, start: Expr, stop: Expr, step: Expr) -> Iterator[None]:
+    def counting(self, var: Var, start: Expr, stop: Expr, step: Expr) -> Iterator[None]:
         first, last, stride = (index(self.value(limit)) for limit in (start, stop, step))
         with self.code.loop("trip", tirx.truncdiv(last - first + stride - 1, stride)) as trip, self.scope():
             self.bind(var, first + trip * stride)

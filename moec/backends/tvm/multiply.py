@@ -10,14 +10,14 @@ from functools import partial
 
 from tvm import tirx
 
-from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, type_of
+from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, round_up, type_of
 from moec.backends.tvm.forms import Form
 from moec.backends.tvm.scalars import multiply_add, type_name, widen
 from moec.ir.dtype import BF16, F32, DType
 
 _GROUP = 4  # accumulators in each row of a micro-kernel
 _PREFETCH_BYTES = 512
-_PACKED_VALUES = 2**17  # bounds the stack, whatever the schedule
+_PACKED_VALUES = 2**17  # bounds a thread's memory, whatever the schedule
 _PANEL_DEPTH = 32
 _DEPTHS_AT_ONCE = 8
 
@@ -49,7 +49,7 @@ class Right(Factor):
 
 def padded_columns(columns: int, form: Form) -> int:
     """The row length that a result needs, since micro-kernels write whole groups."""
-    return _round_up(columns, _GROUP * form.width)
+    return round_up(columns, _GROUP * form.width)
 
 
 def multiply(code: Code, form: Form, left: Left, right: Right, depth: int, chunk: int, out: Memory, at: Value) -> None:
@@ -61,10 +61,6 @@ def multiply(code: Code, form: Form, left: Left, right: Right, depth: int, chunk
         _AlongDepth(code, form, left, right, out, at).run(whole, chunk)
     if whole < depth:
         _AlongColumns(code, form, left, right, out, at).run(whole, depth)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def _quotient(size: Value, divisor: int) -> Value:
@@ -161,7 +157,7 @@ class _AlongDepth(_Product):
         self.span = self.width * (2 if right.dtype == BF16 else 1)
         self.step = LINE_BYTES // right.dtype.size
         self.row_length = chunk + LINE_BYTES  # keeps rows out of each other's cache sets
-        self.packed = code.aligned_array("packed", type_name(BF16 if self.paired else F32), left.most * self.row_length)
+        self.packed = code.temporary("packed", type_name(BF16 if self.paired else F32), left.most * self.row_length)
         self.groups = code.let("groups", _quotient(right.count + (_GROUP - 1), _GROUP))
         with self.chunks(0, depth, chunk):
             self.pack_left(self.packed, self.row_length, self.span, self.arranged)
@@ -248,7 +244,7 @@ class _AlongDepth(_Product):
     def widened(self, starts: list[Value]) -> list[Callable[[Value], list[Value]]]:
         """Part the columns once for all rows, and give a way to read each."""
         code, width = self.code, self.width
-        panel = code.aligned_array("panel", "float32", _GROUP * self.row_length)
+        panel = code.temporary("panel", "float32", _GROUP * self.row_length)
 
         def places(column: int, at: Value) -> list[Value]:
             return [at * _GROUP + (half * _GROUP + column) * width for half in (0, 1)]
@@ -273,7 +269,7 @@ class _AlongColumns(_Product):
     def run(self, start: int, stop: int) -> None:
         code, left = self.code, self.left
         self.size = min(_PANEL_DEPTH, stop - start)
-        self.packed = code.array("packed", "float32", left.most * self.size)
+        self.packed = code.temporary("packed", "float32", left.most * self.size)
         with self.chunks(start, stop, self.size):
             self.pack_left(self.packed, self.size, 1, partial(widen, dtype=left.dtype))
             self.by_row_count(partial(self.stream, math.gcd(stop - start, _DEPTHS_AT_ONCE)), self.reuse)
@@ -300,7 +296,7 @@ class _AlongColumns(_Product):
     def reuse(self) -> None:
         """For many rows. They all pass over a thin panel of the right factor, widened into the cache."""
         code, right, width = self.code, self.right, self.width
-        self.panel = code.aligned_array("panel", "float32", self.size * self.out_row)
+        self.panel = code.temporary("panel", "float32", self.size * self.out_row)
         with code.loop("depth", self.length) as depth:
             self.prefetch(self.first + depth + self.size)
             with code.loop("column", right.count) as column:
