@@ -12,12 +12,23 @@ from moec.ir.graph import TOKEN, Dim, Element, Graph, Op, elementwise, tensor
 if TYPE_CHECKING:
     from moec.spec import LayerSpec
 
-ENTRIES = ("forward", "route", "route_with_logits", "experts", "grouped")
+# Each entry point's results.
+ENTRIES = {
+    "forward": ("y",),
+    "forward_with_ids": ("y", "chosen"),
+    "forward_with_scores": ("y", "chosen", "logits", "scores"),
+    "route": ("chosen", "gates"),
+    "route_with_logits": ("chosen", "gates", "logits"),
+    "route_with_scores": ("chosen", "gates", "logits", "scores"),
+    "experts": ("y",),
+    "grouped": ("y",),
+}
 
 
 def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) -> Graph:
     """The graph of one of `ENTRIES`. `given` holds the optional inputs that the caller passes: `ids`, `residual`."""
     layer = _Layer(spec)
+    values: dict[str, Op] = {}
     if entry == "experts":
         ids: Op = tensor("ids", TOKEN, layer.slot, element=Element.index)
         parts = layer.routed(ids, tensor("gates", TOKEN, layer.slot, element=Element.f32))
@@ -25,14 +36,14 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) 
         counts = tensor("counts", Dim("expert", spec.experts), element=Element.index)
         parts = layer.routed(g.Expand((counts,), name="owner"), None)
     else:
-        logits, ids, gates = layer.route("ids" in given)
-        if entry != "forward":
-            ids = elementwise(lambda e: e, ids, element=Element.index) if isinstance(ids, g.Input) else ids
-            return Graph({"chosen": ids, "gates": gates} | ({"logits": logits} if entry != "route" else {}))
+        logits, scores, ids, gates = layer.route("ids" in given)
+        chosen = elementwise(lambda e: e, ids, element=Element.index) if isinstance(ids, g.Input) else ids
+        values = {"chosen": chosen, "gates": gates, "logits": logits, "scores": scores}
         parts = layer.routed(ids, gates) + layer.shared()
     if "residual" in given:
         parts.append(tensor("residual", TOKEN, layer.hidden, element=Element.f32))
-    return Graph({"y": elementwise(lambda first, *rest: sum(rest, first), *parts, element=Element.model)})
+    values["y"] = elementwise(lambda first, *rest: sum(rest, first), *parts, element=Element.model)
+    return Graph({name: values[name] for name in ENTRIES[entry]})
 
 
 class _Layer:
@@ -41,7 +52,7 @@ class _Layer:
         self.hidden, self.slot = Dim("hidden", spec.hidden), Dim("slot", spec.top_k)
         self.x = tensor("x", TOKEN, self.hidden)
 
-    def route(self, replayed: bool) -> tuple[Op, Op, Op]:
+    def route(self, replayed: bool) -> tuple[Op, Op, Op, Op]:
         spec = self.spec
         choice = Dim("choice", spec.choices)
         x = tensor("router_input", TOKEN, self.hidden) if spec.router_input else self.x
@@ -79,7 +90,7 @@ class _Layer:
         if spec.expert_scale:
             factors = g.Take((tensor("expert_scale", choice, element=Element.f32), ids), "choice", name="factors")
             gates = elementwise(Expr.__mul__, gates, factors, name="scaled")
-        return logits, ids, elementwise(lambda gate: gate * spec.scale, gates, name="gates")
+        return logits, scores, ids, elementwise(lambda gate: gate * spec.scale, gates, name="gates")
 
     def scores(self, logits: Op) -> Op:
         if self.spec.score != "softmax":

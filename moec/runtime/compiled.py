@@ -13,6 +13,7 @@ from moec.ir.graph import Graph
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
 from moec.ir.verify import verify
+from moec.passes.build import ENTRIES
 from moec.runtime import ops
 from moec.runtime.definition import Definition
 from moec.spec import LayerSpec
@@ -28,7 +29,8 @@ class CompiledLayer:
         self.definition = definition
         self._text = definition.encode()
         self._training = ":keep" if definition.recompute else ":save"
-        self._results = {"forward": len(definition.graph().results), "route": 2, "route_with_logits": 3}
+        self._results = {entry: len(results) for entry, results in ENTRIES.items()}
+        self._results["forward"] = len(definition.graph().results)
         self._own_router_input = isinstance(definition.layer, LayerSpec) and definition.layer.router_input
 
     def __call__(self, x: Tensor, **tensors: Tensor | None) -> Any:
@@ -36,10 +38,20 @@ class CompiledLayer:
         results = self._run("forward", {"x": x, **tensors})
         return results[0] if len(results) == 1 else tuple(results)
 
-    def route(self, x: Tensor, *, return_logits: bool = False, **tensors: Tensor | None) -> tuple[Tensor, ...]:
-        """Each token's expert ids (int64, best first) and gates (fp32), and with `return_logits` its logits."""
+    def with_routing(self, x: Tensor, *, return_scores: bool = False, **tensors: Tensor | None) -> tuple[Tensor, ...]:
+        """The whole layer's output and ids from one call, and with `return_scores` its logits and scores."""
+        return tuple(self._run("forward_with_scores" if return_scores else "forward_with_ids", {"x": x, **tensors}))
+
+    def route(
+        self, x: Tensor, *, return_logits: bool = False, return_scores: bool = False, **tensors: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """Each token's expert ids (int64, best first) and gates (fp32).
+
+        `return_logits` adds its logits, and `return_scores` both those and its score for every expert.
+        """
+        entry = "route_with_scores" if return_scores else "route_with_logits" if return_logits else "route"
         given = {"router_input" if self._own_router_input else "x": x, **tensors}
-        return tuple(self._run("route_with_logits" if return_logits else "route", given))
+        return tuple(self._run(entry, given))
 
     def experts(self, x: Tensor, ids: Tensor, gates: Tensor, **tensors: Tensor | None) -> Tensor:
         """The routed experts alone, with the caller's routing. An id that names no expert adds nothing."""
@@ -54,7 +66,7 @@ class CompiledLayer:
         if not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])):
             return ops.infer(definition, signature, tensors)
         results = ops.forward(definition, entry + self._training + signature[len(entry) :], tensors)
-        return results[: self._results.get(entry, 1)]
+        return results[: self._results[entry]]
 
     def arguments(self, entry: str, given: dict[str, Any]) -> tuple[str, str, list[Tensor]]:
         """What the torch op takes for a call of an entry point with these keywords."""
