@@ -110,6 +110,8 @@ def compile(
     """
     if isinstance(spec, Graph):
         verify(spec)
+        if "x" not in spec.inputs or spec.lead is not spec.inputs["x"]:
+            raise InputError("a layer's graph takes its tokens as %x: [token, a], of the kind `model`")
     elif not isinstance(spec, LayerSpec):
         raise InputError(f"compile takes a LayerSpec or a Graph, not {type(spec).__name__}; see LayerSpec.load")
     if target != "auto":

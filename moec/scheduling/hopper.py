@@ -95,7 +95,7 @@ def _logits(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
 
 def _select(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     width = power_of_two(job.shape.choices)
-    for rows, warps in product(_sizes(1, 64, min(structure.chunk, job.tokens)), (1, 2, 4, 8, 16)):
+    for rows, warps in product(_sizes(1, 64, min(structure.chunk, job.tokens)), (1, 2, 4, 8)):
         if structure.fuse_logits and warps != 4:
             continue
         if rows == 1 or rows * max(width, 32) <= 32 * warps * (8 if job.shape.backward else 32):
@@ -115,8 +115,8 @@ def _scan(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
 
 def _scatter(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     slots = min(structure.chunk, job.tokens) * job.shape.top_k
-    for rows, cols, depth, warps in product(_sizes(16, 128, slots), (32, 128), (16, 32, 64), (2, 4, 8)):
-        if max(rows * cols, rows * depth, cols * depth) <= 32 * warps * 32:
+    for rows, cols, depth, warps in product(_sizes(16, 128, slots), (16, 32, 64, 128), (16, 32, 64), (2, 4, 8)):
+        if max(rows * cols, rows * depth, cols * depth) <= 32 * warps * 16:
             yield Tiling(rows, cols, depth, warps, unroll=2)
 
 
@@ -136,7 +136,7 @@ def _sorted(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     rows, sides = structure.height, job.accumulators(stage)
     width, depth = job.sides(stage)
     heavy = job.shape.backward and stage == "up"  # its epilogue reads the saved values, and stores three
-    slices = (8, 4) if heavy else (1, 2)
+    slices = (8, 4) if heavy else (4 // sides, 8 // sides) if job.shape.biased else (1, 2)
     if job.shape.dtype.size == 4:
         for cols, step in product(_sizes(16, 64, width), (16, 32)):
             if rows * cols * sides <= 64 * 64:

@@ -26,11 +26,14 @@ class Shape:
     halves: int  # first products of an expert: 2 if it is gated
     shared: int
     dtype: DType
+    biased: bool = False
     backward: bool = False
 
     def __str__(self) -> str:
         sizes = f"h{self.hidden}-i{self.inner}x{self.halves}-e{self.experts}-k{self.top_k}"
-        return f"{sizes}-c{self.choices}-s{self.shared}-{self.dtype}{'-backward' * self.backward}"
+        return (
+            f"{sizes}-c{self.choices}-s{self.shared}-{self.dtype}{'-biased' * self.biased}{'-backward' * self.backward}"
+        )
 
     def experts_hit(self, tokens: int) -> float:
         """How many experts get a row, on average, under uniform routing."""
@@ -46,4 +49,7 @@ class Shape:
         grouped, shared = widths(g.GroupedGemm), widths(g.Linear)
         halves = 2 if len(grouped) > 2 else 1
         choices = max(widths(g.Router), default=experts)
-        return Shape(hidden, (grouped or [hidden])[0], experts, top_k, choices, halves, (shared or [0])[0], dtype)
+        biased = any(isinstance(op, g.Spread) for op in graph.ops)
+        return Shape(
+            hidden, (grouped or [hidden])[0], experts, top_k, choices, halves, (shared or [0])[0], dtype, biased
+        )
