@@ -32,7 +32,7 @@ static int initialised;
 static FILE *journal;
 
 /* Set by tests. */
-int mock_capturing, mock_launch_result, mock_version = 13000;
+int mock_capturing, mock_launch_result, mock_unlogged_launches, mock_version = 13000;
 void (*mock_before_launch)(void);
 
 void mock_log_to(const char *path) {
@@ -176,6 +176,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
         REQUIRE(config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, INVALID_VALUE);
         dependent = config->attrs[i].value.programmaticStreamSerializationAllowed;
     }
+    if (mock_unlogged_launches) return CUDA_SUCCESS;
     flockfile(journal);
     fprintf(journal,
             "{\"call\": \"launch\", \"name\": \"%s\", \"device\": %d, \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], "

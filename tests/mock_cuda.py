@@ -72,7 +72,7 @@ class MockCuda:
         ]
 
     def set(self, name, value):
-        """Set "capturing", "version", or "launch_result" to make launches fail."""
+        """Set "capturing", "version", "unlogged_launches", or "launch_result" to make launches fail."""
         ctypes.c_int.in_dll(self.library, f"mock_{name}").value = value
 
     def before_launch(self, callback):
