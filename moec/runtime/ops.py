@@ -28,7 +28,6 @@ for _name in ("infer", "forward", "backward"):
     _library.define(f"{_name}(str definition, str signature, Tensor[] tensors) -> Tensor[]")
     _library.impl(_name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moec::{_name}", _fake, lib=_library)
-_library.impl("infer", torch.library.fallthrough_kernel, "Autograd")
 
 infer, forward, backward = torch.ops.moec.infer.default, torch.ops.moec.forward.default, torch.ops.moec.backward.default
 
