@@ -1,6 +1,8 @@
 """Tokens a second of a model on moec and on each of transformers' experts implementations, and moec's memory.
 
-python bench/generate.py [--device cuda] [--tokens 32] [--rounds 5] [--against eager,grouped_mm]
+python bench/generate.py [--device cuda] [--tokens 32] [--rounds 5] [--against eager,grouped_mm] [--cpu-time]
+
+--cpu-time runs one thread and counts only the time that it gets, which is steadier on a busy machine.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ import copy
 import gc
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -30,19 +33,20 @@ MB = 1e6
 class Clock(transformers.generation.BaseStreamer):
     """Notes when each token reaches the host. The first call brings the prompt."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.now = now
         self.times: list[float] = []
 
     def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
+        self.times.append(self.now())
 
     def end(self) -> None:
         pass
 
 
-def generate(model: Any, inputs: Any, tokens: int) -> tuple[float, float]:
+def generate(model: Any, inputs: Any, tokens: int, cpu_time: bool = False) -> tuple[float, float]:
     """Tokens a second after the first one, and the seconds until that one."""
-    clock = Clock()
+    clock = Clock(time.process_time if cpu_time else time.perf_counter)
     model.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, streamer=clock)
     start, first, *rest = clock.times
     return len(rest) / (rest[-1] - first), first - start
@@ -91,13 +95,19 @@ def main(
     tokens: int = typer.Option(32, min=2),
     rounds: int = typer.Option(5, min=1),
     against: str = ",".join(BUILT_IN),
+    cpu_time: bool = False,
 ) -> None:
     peers = against.split(",")
+    if cpu_time:
+        torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
     inputs = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").to(device)
     where = torch.cuda.get_device_name(device) if model.device.type == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"{name}, bf16, {where}, torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"A prompt of {inputs.input_ids.shape[1]} tokens, {tokens} new ones, medians of {rounds} rounds.\n")
+    clock = "CPU" if cpu_time else "wall"
+    print(
+        f"A prompt of {inputs.input_ids.shape[1]} tokens, {tokens} new, medians of {rounds} rounds, in {clock} time.\n"
+    )
     report_memory(model, inputs, tokens)
 
     # The contenders take turns, so that a change in the machine's load falls on all of them.
@@ -107,7 +117,7 @@ def main(
             select(model, contender)
             if turn == 0:
                 generate(model, inputs, 2)
-            results.append(generate(model, inputs, tokens))
+            results.append(generate(model, inputs, tokens, cpu_time))
 
     rates = {contender: [rate for rate, _ in results] for contender, results in runs.items()}
     best = max(statistics.median(rates[contender]) for contender in peers)
