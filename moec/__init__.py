@@ -12,7 +12,21 @@ if TYPE_CHECKING:
     from moec.errors import MoecError as MoecError
     from moec.integrations.transformers.patch import patch as patch
     from moec.integrations.transformers.patch import unpatch as unpatch
+    from moec.nn.balance import expert_load as expert_load
+    from moec.nn.balance import scale_losses as scale_losses
+    from moec.nn.balance import update_bias as update_bias
+    from moec.nn.load import count_load as count_load
+    from moec.nn.load import routing_agreement as routing_agreement
+    from moec.nn.losses import Losses as Losses
+    from moec.nn.losses import attach_loss as attach_loss
+    from moec.nn.losses import sequence_loss as sequence_loss
+    from moec.nn.losses import switch_loss as switch_loss
+    from moec.nn.losses import z_loss as z_loss
     from moec.nn.moe import MoE as MoE
+    from moec.nn.routers import CapacityMoE as CapacityMoE
+    from moec.nn.routers import ExpertChoiceMoE as ExpertChoiceMoE
+    from moec.nn.routers import NoisyMoE as NoisyMoE
+    from moec.nn.routers import SwitchMoE as SwitchMoE
     from moec.runtime.compiled import compile as compile
     from moec.runtime.warmup import warmup as warmup
     from moec.spec import LayerSpec as LayerSpec
@@ -20,14 +34,28 @@ if TYPE_CHECKING:
 
 # Imported on first use: torch takes seconds to load, and the command line often does without it.
 _HOMES = {
+    "CapacityMoE": "moec.nn.routers",
+    "ExpertChoiceMoE": "moec.nn.routers",
     "LayerSpec": "moec.spec",
+    "Losses": "moec.nn.losses",
     "MoE": "moec.nn.moe",
     "MoecError": "moec.errors",
+    "NoisyMoE": "moec.nn.routers",
+    "SwitchMoE": "moec.nn.routers",
+    "attach_loss": "moec.nn.losses",
     "compile": "moec.runtime.compiled",
+    "count_load": "moec.nn.load",
+    "expert_load": "moec.nn.balance",
     "patch": "moec.integrations.transformers.patch",
+    "routing_agreement": "moec.nn.load",
+    "scale_losses": "moec.nn.balance",
+    "sequence_loss": "moec.nn.losses",
+    "switch_loss": "moec.nn.losses",
     "tune": "moec.tuning.tune",
     "unpatch": "moec.integrations.transformers.patch",
+    "update_bias": "moec.nn.balance",
     "warmup": "moec.runtime.warmup",
+    "z_loss": "moec.nn.losses",
 }
 __all__ = list(_HOMES)
 

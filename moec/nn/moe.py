@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
+from moec.nn.load import Load, Tally, read, training_pass
+from moec.nn.losses import Losses, attach_loss, sequence_loss, switch_loss, z_loss
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
@@ -18,13 +21,29 @@ from moec.spec import LayerSpec
 # These steer the choice of experts, so no gradient reaches them.
 _BUFFERS = ("selection_bias", "hash_table")
 
+Extra = dict[str, Any]
+
+
+class Routing(NamedTuple):
+    """One call's routing, with a row for each token. The logits and scores are fp32, and differentiable."""
+
+    ids: Tensor
+    logits: Any = None
+    scores: Any = None  # for every expert, and with no selection bias
+    dropped: Tensor | None = None  # true where a router with a capacity left a slot or a token out
+
 
 class MoE(nn.Module):
     """One MoE layer, with each weight under the op's keyword for it.
 
     `selection_bias` (fp32) and `hash_table` (int64, with `vocabulary` rows) are buffers, and keep those dtypes
-    whatever the module is converted to.
+    whatever the module is converted to. `recompute` and `batch_invariant` are as for `moec.compile`.
+
+    A training pass, which is one in training mode and outside `no_grad`, counts each expert's load, and adds the
+    gradients of `losses` to those that come back through the output.
     """
+
+    _always_routed = False  # a subclass with a router of its own cannot leave any call to the fused op
 
     def __init__(
         self,
@@ -36,6 +55,9 @@ class MoE(nn.Module):
         simulate: bool = False,
         *,
         vocabulary: int = 2**17,
+        recompute: bool = False,
+        batch_invariant: bool = False,
+        losses: Losses | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(spec, LayerSpec):
@@ -46,12 +68,15 @@ class MoE(nn.Module):
             raise InputError(f"dtype is {dtype}; moec computes in bfloat16, float16 or float32")
         if not isinstance(vocabulary, int) or vocabulary < 1:
             raise InputError(f"vocabulary must be a positive integer, not {vocabulary!r}")
-        self.spec = spec
-        self.op = compile(spec, target, backend, simulate)
+        if not isinstance(losses, Losses | None):
+            raise InputError(f"losses must be a moec.Losses, not {type(losses).__name__}")
+        self.spec, self.losses = spec, losses
+        self.loss_scale: float | Tensor = 1.0  # see `moec.scale_losses`
+        self.op = compile(spec, target, backend, simulate, recompute=recompute, batch_invariant=batch_invariant)
         # By entry point, and by whether the caller replays ids, which leaves the buffers unread.
         self._needs = {
             (entry, replayed): _weights(self.op.definition.graph(entry, ["ids"] * replayed))
-            for entry in ("forward", "route")
+            for entry in ("forward", "route", "experts")
             for replayed in (False, True)
         }
         graph = self.op.definition.graph()
@@ -62,6 +87,7 @@ class MoE(nn.Module):
                 self.register_buffer(name, tensor)
             else:
                 self.register_parameter(name, nn.Parameter(tensor))
+        self.moec_tally = Tally(spec.choices, tensor.device, "selection_bias" if spec.selection_bias else None)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -83,11 +109,47 @@ class MoE(nn.Module):
                 bound = tensor.shape[-1] ** -0.5
                 tensor.uniform_(-bound, bound)
 
-    def forward(self, x: Tensor, **extra: Tensor | None) -> Tensor:
-        """[..., hidden] to [..., hidden]. `extra` may hold `residual`, `ids`, `token_ids` and `router_input`."""
-        return self.op(x, **self._own("forward", extra), **extra)
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, return_routing: bool = False, **extra: Tensor | None
+    ) -> Any:
+        """[..., hidden] to [..., hidden], and with `return_routing` a `Routing` too.
 
-    def route(self, x: Tensor, *, return_logits: bool = False, **extra: Tensor | None) -> tuple[Tensor, ...]:
+        `mask` is false for padding, which then counts towards no load or loss. `extra` may hold `residual`, `ids`,
+        `token_ids` and `router_input`.
+        """
+        trains = self.training and training_pass()
+        if not (trains or return_routing or self._always_routed):
+            return self.op(x, **self._own("forward", extra), **extra)
+        losses = self.losses if trains else None
+        y, routing = self._routed(x, mask, return_routing or losses is not None, extra)
+        if trains:
+            self.moec_tally.add_routing(routing.ids, mask, routing.dropped)
+        if losses is not None:
+            loss = self._loss(losses, routing, mask)
+            self.moec_tally.add_loss(loss)
+            y = attach_loss(y, loss * self.loss_scale)
+        return (y, routing) if return_routing else y
+
+    def _routed(self, x: Tensor, mask: Tensor | None, scored: bool, extra: Extra) -> tuple[Tensor, Routing]:
+        y, *routing = self.op.with_routing(x, return_scores=scored, **self._own("forward", extra), **extra)
+        return y, Routing(*routing)
+
+    def _loss(self, losses: Losses, routing: Routing, mask: Tensor | None) -> Tensor:
+        loss = routing.logits.new_zeros(())
+        if losses.switch:
+            counts = self.expert_load(losses.group).counts if losses.global_batch else None
+            loss = loss + losses.switch * switch_loss(routing.scores, routing.ids, mask, counts)
+        if losses.sequence:
+            loss = loss + losses.sequence * sequence_loss(routing.scores, routing.ids, mask)
+        if losses.z:
+            loss = loss + losses.z * z_loss(routing.logits, mask)
+        return loss
+
+    def expert_load(self, group: dist.ProcessGroup | None = None) -> Load:
+        """This layer's part of `moec.expert_load`."""
+        return read([self.moec_tally], group)[0]
+
+    def route(self, x: Tensor, *, return_logits: bool = False, **extra: Any) -> tuple[Tensor, ...]:
         """Each token's expert ids and gates, and with `return_logits` its logits."""
         return self.op.route(x, return_logits=return_logits, **self._own("route", extra), **extra)
 
@@ -98,7 +160,7 @@ class MoE(nn.Module):
             extra["token_ids"] = x.new_zeros(x.shape[:-1], dtype=torch.int64)
         return self.op, "forward", {"x": x, **self._own("forward", {}), **extra}
 
-    def _own(self, entry: str, extra: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    def _own(self, entry: str, extra: Extra) -> Extra:
         return {name: getattr(self, name) for name in self._needs[entry, extra.get("ids") is not None]}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -108,10 +170,12 @@ class MoE(nn.Module):
             new = getattr(self, name)
             if name in _BUFFERS and new.dtype != old.dtype:
                 setattr(self, name, old.to(new.device))
+        self.moec_tally.move(next(self.parameters()).device)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
+        self.moec_tally.move(next(self.parameters()).device)
         if self.spec.selection_bias:  # with assign=True, it has taken the checkpoint's dtype
             self.selection_bias: Tensor = self.selection_bias.float()
 

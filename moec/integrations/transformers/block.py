@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 from transformers.utils import output_capturing
 
 from moec.errors import SpecError
-from moec.integrations.transformers import replica
+from moec.integrations.transformers import adapters, replica
 from moec.integrations.transformers.classes import Extension, own_class, require_own_forward
 from moec.integrations.transformers.experts import Call, Compiler, PatchedExperts, naming
 from moec.integrations.transformers.weights import Weights, stored
+from moec.nn.load import Tally, training_pass
 from moec.runtime.compiled import CompiledLayer
 from moec.spec import LayerSpec
 
@@ -74,21 +76,35 @@ def _hooked(module: nn.Module) -> bool:
     return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in module._forward_hooks.values())
 
 
-def _parts(block: nn.Module, binding: BlockBinding) -> list[Any] | None:
-    """None if one has been wrapped, replaced or hooked: the op would leave out whatever that adds."""
+def _parts(block: nn.Module, binding: BlockBinding) -> tuple[list[Any] | None, list[nn.Module]]:
+    """The parts, and the adapters on their parameters.
+
+    No parts if one has been wrapped otherwise, replaced or hooked: the op would leave out whatever that adds.
+    """
     parts: list[Any] = [block]
+    found = []
     for parent, name, kind in binding.parts:
         part = parts[parent]._modules[name]
         if type(part) is not kind and own_class(part) is not kind:
-            return None
+            while adapters.is_adapter(part) and adapters.can_skip(part):
+                found.append(part)
+                part = part.base_layer
+            if own_class(part) is not kind:
+                return None, []
         if part._forward_pre_hooks or (part._forward_hooks and _hooked(part)):
-            return None
+            return None, []
         parts.append(part)
-    return parts
+    return parts, found
 
 
 def _weights(parts: list[Any], binding: BlockBinding) -> dict[str, Tensor]:
     return binding.weights.arrange({keyword: stored(parts[at], name) for keyword, at, name in binding.tensors})
+
+
+@torch.compiler.disable
+def _adapted_weights(parts: list[Any], binding: BlockBinding, found: list[nn.Module]) -> dict[str, Tensor]:
+    with adapters.applied(found):
+        return _weights(parts, binding)
 
 
 def _recording() -> bool:
@@ -98,37 +114,49 @@ def _recording() -> bool:
 
 class PatchedBlock(Extension):
     _moec: BlockBinding
+    moec_tally: Tally
 
     def moec_call(self, x: Tensor) -> Call:
         """The op, entry point and tensors of a call with this `x`."""
         binding = self._moec
-        if binding.separable and _parts(self, binding) is None:
+        parts, _ = _parts(self, binding)
+        if binding.separable and parts is None:
             return next(part for part in self.modules() if isinstance(part, PatchedExperts)).moec_call(x)
-        return binding.op, "forward", {"x": x, **binding.weights.read(self), **_token_ids(binding.spec, x)}
+        weights = _weights(parts, binding) if parts else binding.weights.read(self)
+        return binding.op, "forward", {"x": x, **weights, **_token_ids(binding.spec, x)}
 
     def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
         binding = self._moec
-        behaviour, parts = binding.behaviour, _parts(self, binding)
+        behaviour, (parts, adapted) = binding.behaviour, _parts(self, binding)
         if parts is None or (behaviour.noisy and self.training):
             self._announce("a part of it is wrapped or hooked" if parts is None else "it adds noise in training mode")
             return super().forward(hidden_states, *([] if input_ids is None else [input_ids]))
 
         x = hidden_states.reshape(-1, hidden_states.shape[-1]) if behaviour.flat else hidden_states
         token_ids = input_ids if binding.spec.select == "hash" else None
-        tensors = _weights(parts, binding)
+        tensors = _adapted_weights(parts, binding, adapted) if adapted else _weights(parts, binding)
+        trains = self.training and training_pass()
+        run = self._counting if trains else binding.op
         offloaded = False
         for tensor in tensors.values():
             offloaded = offloaded or tensor.is_meta
         if offloaded and not x.is_meta:
-            y = _run_offloaded(parts, binding, x, token_ids)
+            y = _run_offloaded(run, parts, binding, x, token_ids)
         else:
-            y = binding.op(x, token_ids=token_ids, **tensors)
+            y = run(x, token_ids=token_ids, **tensors)
 
         # The recorder listens to the router, so the router runs too when its logits are wanted. The second result of
         # a block is the second of its router, and decoder layers discard it.
         wanted = _recording() or (behaviour.paired and _hooked(self))
+        # A checkpoint's second pass must repeat its first, and by then the recorder is idle. Its hooks remain.
+        wanted = wanted or (trains and any([bool(part._forward_hooks) for part in parts[1:]]))
         routed = self._run_router(x, token_ids) if wanted else (None, None)
         return (y, routed[1]) if behaviour.paired else y
+
+    def _counting(self, x: Tensor, **tensors: Any) -> Tensor:
+        y, ids = self._moec.op.with_routing(x, **tensors)
+        self.moec_tally.add_routing(ids)
+        return y
 
     def _run_router(self, x: Tensor, token_ids: Tensor | None) -> Any:
         binding = self._moec
@@ -149,11 +177,13 @@ class PatchedBlock(Extension):
 
 
 @torch.compiler.disable
-def _run_offloaded(parts: list[Any], binding: BlockBinding, x: Tensor, token_ids: Tensor | None) -> Tensor:
+def _run_offloaded(
+    run: Callable[..., Tensor], parts: list[Any], binding: BlockBinding, x: Tensor, token_ids: Tensor | None
+) -> Tensor:
     """accelerate loads a module's weights when the module is called, and the op calls none of the parts."""
     from accelerate.utils import align_module_device
 
     with ExitStack() as stack:
         for part in parts[1:]:
             stack.enter_context(align_module_device(part))
-        return binding.op(x, token_ids=token_ids, **_weights(parts, binding))
+        return run(x, token_ids=token_ids, **_weights(parts, binding))

@@ -15,6 +15,7 @@ from moec.integrations.transformers import replica
 from moec.integrations.transformers.activation import trace
 from moec.integrations.transformers.classes import Extension
 from moec.integrations.transformers.weights import Weights, stored
+from moec.nn.load import training_pass
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
 
@@ -97,6 +98,8 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
         binding = _bind_again(module, top_k)
     if binding.noisy and module.training:
         raise SpecError(f"moec cannot run {type(module).__name__} in training mode, where it adds noise or dropout")
+    if module.training and training_pass() and hasattr(module, "_moec_tally"):
+        module._moec_tally.add_routing(top_k_index)
     return binding.op.experts(hidden_states, top_k_index, top_k_weights, **_weights(module, binding))
 
 

@@ -18,6 +18,7 @@ from moec.integrations.transformers.experts import (
     on_interface,
     run_experts,
 )
+from moec.integrations.transformers.tallies import start_counting
 
 NAME = "moec"
 
@@ -48,6 +49,7 @@ def follow_config(model: nn.Module, asked: bool = False) -> None:
             extend(module, SelectedExperts, bind_experts(module))
         elif not selected and isinstance(module, SelectedExperts) and not isinstance(module, PatchedExperts):
             restore(module)
+    start_counting(model)
 
 
 def _then_follow(create: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from torch import nn
 
 from moec.errors import InputError, SpecError
+from moec.integrations.transformers import adapters
 from moec.integrations.transformers.block import PatchedBlock, bind_block
 from moec.integrations.transformers.classes import Extension, extend, require_own_forward, restore
 from moec.integrations.transformers.experts import (
@@ -21,6 +22,7 @@ from moec.integrations.transformers.experts import (
     on_interface,
 )
 from moec.integrations.transformers.interface import follow_config
+from moec.integrations.transformers.tallies import start_counting
 from moec.runtime.compiled import compile
 from moec.spec import LayerSpec
 from moec.spec.families import FAMILIES
@@ -48,7 +50,8 @@ def patch(model: nn.Module, target: str = "auto", backend: str = "auto", simulat
     if not isinstance(model, nn.Module):
         raise InputError(f"patch takes a torch module, not {type(model).__name__}")
     compiler = partial(compile, target=target, backend=backend, simulate=simulate)
-    plans = [_plan(model, name, experts, compiler) for name, experts in find_experts(model)]
+    with adapters.removed(model):
+        plans = [_plan(model, name, experts, compiler) for name, experts in find_experts(model)]
     refused = [report for report, changes in plans if not changes]
     if not plans:
         raise SpecError(f"{type(model).__name__} has no MoE layer that moec can find")
@@ -60,6 +63,7 @@ def patch(model: nn.Module, target: str = "auto", backend: str = "auto", simulat
     for _, changes in plans:
         for change in changes:
             extend(*change)
+    start_counting(model)
     return [report for report, _ in plans]
 
 

@@ -1,0 +1,85 @@
+"""What a training loop does to all of a model's MoE layers at once."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moec.errors import InputError
+from moec.nn.load import Load, check_number, read
+from moec.nn.moe import MoE
+
+
+def expert_load(model: nn.Module, group: dist.ProcessGroup | None = None, *, reset: bool = False) -> dict[str, Load]:
+    """Each layer's load in the training passes since the last reset, by the layer's name.
+
+    It is summed over `group`, or over the default process group if there is one, so every rank must call this.
+    """
+    return _take(_counted(model), group, reset)
+
+
+@torch.no_grad()
+def update_bias(model: nn.Module, rate: float = 1e-3, group: dist.ProcessGroup | None = None) -> dict[str, Load]:
+    """Move each expert's selection bias by `rate`: down if its load was above the mean, and up if it was below.
+
+    Call it after each optimiser step. It gives and resets the loads, as `expert_load` does. Layers in eval mode are
+    left as they are.
+    """
+    check_number("rate", rate)
+    layers = _counted(model)
+    if not any(layer.moec_tally.bias for layer in layers.values()):
+        raise InputError(f"no layer of {type(model).__name__} has a selection bias; see LayerSpec's selection_bias")
+    loads = _take({name: layer for name, layer in layers.items() if layer.training}, group, reset=True)
+    for name, load in loads.items():
+        if layers[name].moec_tally.bias:
+            bias = _selection_bias(layers[name])
+            if bias.dtype != torch.float32:  # in 16 bits, so small a step would round away
+                bias.data = bias.data.float()
+            direction = (load.counts.sum() - load.counts * len(load.counts)).sign()
+            bias.add_(direction.view(bias.shape).to(bias), alpha=rate)
+    return loads
+
+
+def scale_losses(model: nn.Module, scale: float | Tensor) -> None:
+    """Multiply the gradients of the layers' own `losses` by `scale`, from the next forward pass on.
+
+    Give it the factor that the training loss gets before `backward`: one over the accumulation steps, times a
+    GradScaler's scale.
+    """
+    if not isinstance(scale, Tensor):
+        check_number("scale", scale)
+    elif scale.numel() != 1:
+        raise InputError(f"scale must be one number, and has shape {list(scale.shape)}")
+    layers = [layer for layer in _counted(model).values() if isinstance(layer, MoE) and layer.losses]
+    if not layers:
+        raise InputError(f"no layer of {type(model).__name__} is a moec.MoE with `losses`")
+    for layer in layers:
+        layer.loss_scale = scale.detach().reshape(()).clone() if isinstance(scale, Tensor) else scale
+
+
+def _counted(model: nn.Module) -> dict:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"expected a layer or a model, not {type(model).__name__}")
+    # Not `hasattr`, which a wrapper answers for the module inside it.
+    layers = {name: module for name, module in model.named_modules() if "moec_tally" in vars(module)}
+    if not layers:
+        raise InputError(f"{type(model).__name__} holds no moec layer; call moec.patch on it first")
+    return layers
+
+
+def _take(layers: dict, group: dist.ProcessGroup | None, reset: bool) -> dict[str, Load]:
+    for layer in layers.values():  # one that has not run since its weights moved
+        if not (weight := next(layer.parameters())).is_meta:
+            layer.moec_tally.move(weight.device)
+    tallies = [layer.moec_tally for layer in layers.values()]
+    loads = dict(zip(layers, read(tallies, group), strict=True)) if layers else {}
+    for tally in tallies if reset else ():
+        tally.totals.zero_()
+    return loads
+
+
+def _selection_bias(layer: nn.Module) -> Tensor:
+    """By its last name alone, since an adapter may have wrapped the module that holds it."""
+    tensors = (*layer.named_buffers(), *layer.named_parameters())
+    return next(tensor for path, tensor in tensors if path.rpartition(".")[2] == vars(layer)["moec_tally"].bias)
