@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moec.cli import common
-from moec.cli.check import _obstacle, _shrink, _where
 from moec.errors import InputError
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ def bench(
     checks outputs and gives no time. With --backward, training's forward and backward passes are timed apart.
     """
     given, model = common.load_layer(spec, layer), common.load_dtype(dtype)
-    chosen, simulate = _where(target, backend)
+    chosen, simulate = common.where(target, backend)
 
     import torch
 
@@ -79,10 +78,10 @@ def bench(
         _check_plot(plot, simulate)
     device = torch.device("cpu" if simulate else chosen.device)
     counts = sorted(set(tokens or _TOKENS["simulated" if simulate else device.type]))
-    if obstacle := _obstacle(Definition(given), model, max(counts), device.type, simulate):
+    if obstacle := common.obstacle(Definition(given), model, max(counts), device.type, simulate):
         if not simulate:
             raise InputError(f"{spec} at {max(counts)} tokens {obstacle}")
-        given, spec = _shrink(given, obstacle)[0], f"{spec}, shrunk"
+        given, spec = common.shrink(given, obstacle)[0], f"{spec}, shrunk"
 
     op = compile(given, chosen.name, backend, simulate)
     benchmark = Benchmark(spec, op, rivals, model.to_torch(), device, thorough=thorough, train=backward)

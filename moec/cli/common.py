@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from moec.ir.dtype import DType
     from moec.ir.graph import Graph
     from moec.ir.target import Target
+    from moec.runtime.definition import Definition
     from moec.spec import LayerSpec
 
 DEFAULT_GPU = "h100"
 MAX_TOKENS = 2**31 - 1
 
+_SIMULATED_WEIGHTS = 2**21  # elements; more take the simulator minutes
+_MEMORY_SHARE = 0.7
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 Spec = Annotated[
@@ -91,6 +94,71 @@ def local_gpu() -> Target | None:
         return None
 
 
+def where(name: str, backend: str) -> tuple[Target, bool]:
+    """The target, and whether it has to be simulated."""
+    import torch
+
+    from moec.ir.target import load_target, targets
+    from moec.runtime.devices import resolve_target
+
+    if name != "auto":
+        target = load_target(name)
+        if target.device != "cpu" and local_gpu() is None:
+            return target, True
+        return resolve_target(name, torch.device(target.device), False), False
+    if gpu := local_gpu():
+        return gpu, False
+    native = [target for target in targets().values() if target.device == "cpu" and backend in ("auto", target.backend)]
+    return (native[0], False) if native else (load_target(DEFAULT_GPU), True)
+
+
+def obstacle(
+    definition: Definition, dtype: DType, tokens: int, device: str, simulate: bool, backward: bool = False
+) -> str | None:
+    """Why the layer cannot be checked here as it is."""
+    import torch
+
+    from moec.ir.graph import ROW, TOKEN
+
+    graph, slots = definition.graph(), tokens * definition.shape(dtype).top_k
+    rows = {TOKEN: tokens, ROW: slots}
+    sizes = {op: math.prod(dim.size or rows.get(dim, 1) for dim in op.dims) for op in graph.ops}
+    weights = sum(size for op, size in sizes.items() if op.dims[0] not in rows)
+    if simulate and weights > _SIMULATED_WEIGHTS:
+        return "is too large to simulate"
+    # The reference holds a few of the largest values, and one matrix, in float64.
+    value = max(size for op, size in sizes.items() if op.dims[0] in rows)
+    matrix = max(math.prod(dim.size or 1 for dim in op.dims[-2:]) for op in graph.ops)
+    needed = weights * dtype.size + 8 * (6 * value + matrix)
+    if backward:  # and autograd holds every value, and each weight and its gradient, in float64
+        needed += 8 * (sum(size for op, size in sizes.items() if op.dims[0] in rows) + 4 * weights)
+    free = torch.cuda.mem_get_info()[0] if device == "cuda" else _host_memory()
+    if needed > _MEMORY_SHARE * free:
+        return f"needs {needed / 2**30:.1f} GiB, too much of the {free / 2**30:.1f} GiB that are free"
+    return None
+
+
+def _host_memory() -> int:
+    """Bytes that this process may still take: the least of what the kernel and a container allow."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    limits = [int(fields["MemAvailable:"]) * 1024]
+    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.exists() and (limit := path.read_text().strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def shrink(layer: LayerSpec | Graph, reason: str) -> tuple[LayerSpec, str]:
+    from moec.spec import LayerSpec
+
+    if not isinstance(layer, LayerSpec):
+        raise InputError(f"this graph {reason}, and only a spec can be shrunk; check it with smaller dimensions")
+    small = layer.shrunk()
+    before = layer.to_dict()
+    changes = ", ".join(f"{key} {value}" for key, value in small.to_dict().items() if value != before[key])
+    return small, f"The full layer {reason}, so this checks a shrunk one, not the full-size kernels: {changes}."
+
+
 def print_json(result: Any) -> None:
     print(json.dumps(_finite(result), indent=2))
 
@@ -122,6 +190,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, dict):
+        return "\n".join(f"{key} {_cell(item)}" for key, item in value.items())
     if isinstance(value, list | tuple):
         return "\n".join(map(_cell, value)) or "-"
     return "-" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)

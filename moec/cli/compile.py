@@ -39,6 +39,7 @@ def compile(
     backend: common.Backend = "auto",
     tokens: common.Tokens = 4096,
     dtype: common.DTypeName = "bf16",
+    backward: common.Backward = False,
     out: Annotated[
         Path | None, typer.Option("--out", metavar="DIR", help="Write each launch's source and binary here.")
     ] = None,
@@ -52,6 +53,7 @@ def compile(
     from moec.ir.target import load_target
     from moec.ir.text import to_text
     from moec.runtime.definition import Definition
+    from moec.runtime.entry import full_backward
     from moec.runtime.layout import usual_layouts
     from moec.scheduling.shape import bucket
 
@@ -64,7 +66,8 @@ def compile(
             levels[_SHOWN_LEVELS.get(name, "tile")] = ir
 
     most = bucket(tokens)
-    plan = definition.plan("forward", usual_layouts(definition.graph(), model), chosen, most, observe=observe)
+    entry = full_backward(definition.graph(), model) if backward else "forward"
+    plan = definition.plan(entry, usual_layouts(definition.graph(entry), model), chosen, most, observe=observe)
     reports = plan.executable.report(min(tokens, most))
     result: dict[str, Any] = {
         "spec": spec,
@@ -72,6 +75,7 @@ def compile(
         "backend": chosen.backend if backend == "auto" else backend,
         "dtype": model.name,
         "tokens": tokens,
+        "backward": backward,
         "bucket": most,
         "schedule": {"origin": plan.origin, **asdict(plan.schedule)},
         "kernels": [{"name": report.name, "blocks": report.blocks, **report.facts} for report in reports],
@@ -86,7 +90,10 @@ def compile(
 def _show(result: dict[str, Any], reports: list[KernelReport]) -> None:
     for level, text in result.get("ir", {}).items():
         print(f"// {level} level\n{text}")
-    print("{spec} for {target} through {backend}: {dtype}, {tokens}-token call".format_map(result))
+    print(
+        "{spec} for {target} through {backend}: {dtype}, {tokens}-token call".format_map(result)
+        + ", backward" * result["backward"]
+    )
     print("{family} schedule ({origin})".format_map(result["schedule"]))
     if result["tokens"] > result["bucket"]:
         print(f"The call runs in slices of {result['bucket']} tokens, and this is one slice.")
