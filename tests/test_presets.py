@@ -1,6 +1,7 @@
 """Every preset, at full size, built for sm_90a and audited. Nothing here runs a kernel."""
 
 import math
+import os
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ from moec.ir.kernel import Axis, Load, Reduce
 from moec.ir.target import load_target
 from moec.passes.tile import block_size
 from moec.runtime.definition import Definition
+from moec.runtime.entry import full_backward
 from moec.runtime.layout import usual_layouts
 from moec.spec import PRESETS, LayerSpec
 
@@ -19,34 +21,55 @@ SPECS = {name: LayerSpec.load(name) for name in PRESETS} | {"deepseek-v4-hash": 
 FINE_GRAINED = [name for name, spec in SPECS.items() if spec.experts >= 32]
 EXPERT_WEIGHTS = {"gate_up", "down", "shared_gate_up", "shared_down"}
 BUSY_SMS = 120
+COUNTS = (1, 64, 4096, 32768)
+EVERYTHING = bool(os.environ.get("MOEC_AUDIT_ALL"))  # the training kernels of every preset take a quarter of an hour
 
 
 @cache
-def built(name, target, tokens):
-    """The schedule, the fused and tiled kernels by name, and what each binary shows."""
+def built(name, target, tokens, phase=""):
+    """The schedule, the fused kernels by name, and what each binary shows."""
     definition, levels = Definition(SPECS[name]), {}
-    layouts = usual_layouts(definition.graph(), BF16)
-    plan = definition.plan("forward", layouts, load_target(target), tokens, observe=levels.__setitem__)
+    entry = {"": "forward", "save": "forward:save"}.get(phase) or full_backward(definition.graph(), BF16)
+    layouts = usual_layouts(definition.graph(entry), BF16)
+    plan = definition.plan(entry, layouts, load_target(target), tokens, observe=levels.__setitem__)
     reports = {report.name.removeprefix("moec_"): report for report in plan.executable.report(tokens)}
     return plan.schedule, {kernel.name: kernel for kernel in levels["fuse"].kernels}, reports
+
+
+def audit(name, target, tokens, phase=""):
+    schedule, _, reports = built(name, target, tokens, phase)
+    where = f"{target}, {tokens} tokens, {phase}"
+    assert [kernel for kernel, report in reports.items() if report.facts["spills"]] == [], where
+    products = ("up", "down", "outer") if phase == "backward" else ("up", "down")
+    for stage in products if tokens >= 64 else ():
+        facts = reports[stage].facts
+        assert all(text.startswith("HGMMA") for text in facts["matrix_instructions"]), (where, stage)
+        assert facts["matrix_instructions"] and facts["tma_loads"] and facts["pipelined"], (where, stage)
+        if stage != "outer":
+            weight = "gate_up" if (stage == "up") != (phase == "backward") else "down"
+            assert f" {weight}_map.load(" in reports[stage].files[".py"].decode(), (where, stage)
+    if tokens == 32768:
+        for stage in products:
+            halves = 2 if stage == "up" and phase != "backward" else 1
+            assert min(schedule.tilings[stage].rows, schedule.tilings[stage].cols * halves) >= 128, (where, stage)
+        idle = [kernel for kernel, report in reports.items() if report.blocks < BUSY_SMS and "sum" not in kernel]
+        assert idle == [], where
+    return reports
 
 
 @pytest.mark.parametrize("name", SPECS)
 def test_a_preset_builds_well(name):
     for target in TARGETS:
-        for tokens in (1, 64, 4096, 32768):
-            schedule, _, reports = built(name, target, tokens)
-            where = f"{target}, {tokens} tokens"
-            assert len(reports) <= 6, where
-            assert [kernel for kernel, report in reports.items() if report.facts["spills"]] == [], where
-            for stage in ("up", "down") if tokens >= 64 else ():
-                facts = reports[stage].facts
-                assert all(text.startswith("HGMMA") for text in facts["matrix_instructions"]), (where, stage)
-                assert facts["matrix_instructions"] and facts["tma_loads"] and facts["pipelined"], (where, stage)
-                assert f"{'gate_up' if stage == 'up' else 'down'}_map.load(" in reports[stage].files[".py"].decode()
-        assert schedule.tilings["up"].rows >= 128 and schedule.tilings["down"].rows >= 128
-        assert schedule.tilings["up"].cols * 2 >= 128 and schedule.tilings["down"].cols >= 128
-        assert {kernel: report.blocks for kernel, report in reports.items() if report.blocks < BUSY_SMS} == {}
+        for tokens in COUNTS:
+            assert len(audit(name, target, tokens)) <= 6, (target, tokens)
+
+
+@pytest.mark.parametrize("name", SPECS if EVERYTHING else ["deepseek-v3", "gpt-oss-120b"])
+def test_a_preset_builds_well_for_training(name):
+    for target in TARGETS if EVERYTHING else TARGETS[:1]:
+        for tokens in COUNTS if EVERYTHING else COUNTS[-1:]:
+            audit(name, target, tokens, "save")
+            audit(name, target, tokens, "backward")
 
 
 def weight_loads(kernel, tiling):

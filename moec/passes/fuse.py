@@ -125,7 +125,7 @@ def _launches(nests: list[Nest], chained: set[str]) -> list[list[Nest]]:
             else:
                 blocked.add(key)
         whole = [group for key, group in ready.items() if key not in blocked]
-        groups.append(ready.get("chain") or (whole or list(ready.values()))[0])
+        groups.append(whole[0] if whole else ready.get("chain") or next(iter(ready.values())))
         nests = [nest for nest in nests if not any(nest is member for member in groups[-1])]
     return groups
 

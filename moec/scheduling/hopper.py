@@ -95,7 +95,7 @@ def _logits(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
 
 def _select(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     width = power_of_two(job.shape.choices)
-    for rows, warps in product(_sizes(1, 64, min(structure.chunk, job.tokens)), (1, 2, 4, 8)):
+    for rows, warps in product(_sizes(1, 64, min(structure.chunk, job.tokens)), (2, 4, 8)):
         if structure.fuse_logits and warps != 4:
             continue
         if rows == 1 or rows * max(width, 32) <= 32 * warps * (8 if job.shape.backward else 32):
@@ -103,7 +103,7 @@ def _select(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
 
 
 def _count(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
-    for cols, depth, unroll in product(_sizes(16, 256, job.shape.experts)[-2:], (16, 32), (1, 4)):
+    for cols, depth, unroll in product(_sizes(16, 128, job.shape.experts)[-2:], (16, 8), (4, 1)):
         yield Tiling(1, cols, depth, unroll=unroll)
 
 
@@ -136,7 +136,7 @@ def _sorted(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     rows, sides = structure.height, job.accumulators(stage)
     width, depth = job.sides(stage)
     heavy = job.shape.backward and stage == "up"  # its epilogue reads the saved values, and stores three
-    slices = (8, 4) if heavy else (4 // sides, 8 // sides) if job.shape.biased else (1, 2)
+    slices = (8, 4) if heavy else (4, 8) if job.shape.biased and sides == 1 else (1, 2)
     if job.shape.dtype.size == 4:
         for cols, step in product(_sizes(16, 64, width), (16, 32)):
             if rows * cols * sides <= 64 * 64:

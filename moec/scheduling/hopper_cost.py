@@ -32,6 +32,8 @@ FIT = {
     "cache_gb_per_sm": 48.0,
     "narrow_factor": 1.12,  # for a product under 256 wide, which shared memory cannot feed at the full rate
     "shallow_factor": 1.03,  # for three buffers, against four
+    "run_bytes": 8.0,  # what starting a new run of addresses costs memory
+    "repeat_share": 0.4,
     "risk_factor": 1.3,
     "sharpness": 4.0,  # of the maximum over the three times
 }
@@ -139,6 +141,7 @@ def _experts(job: Job, structure: Structure, stage: str, tiling: Tiling) -> floa
     traffic = (shape.experts_hit(job.tokens) + shared) * weights + job.slots * (
         outputs * width + depth * (stage == "down")
     ) * size
+    traffic *= 1 + FIT["run_bytes"] / (min(tiling.depth, depth) * size)
     columns, steps = ceil(width / tiling.cols), ceil(depth / tiling.depth / tiling.split)
     if structure.family == "decode":
         token_tiles, loaded = ceil(job.tokens / tiling.rows), tiling.cols * tiling.depth * sides
@@ -148,7 +151,9 @@ def _experts(job: Job, structure: Structure, stage: str, tiling: Tiling) -> floa
         else:
             blocks, start = token_tiles, 2 * _fit("cache_trip")
             loaded = held = loaded * tiling.rows * power_of_two(shape.top_k)
-        traffic *= 1.15 if tiling.depth * size < 128 else 1  # rows shorter than a cache line
+        # Slots that share an expert each load it. The cache serves the repeats while they are few.
+        traffic += (job.slots - shape.experts_hit(job.tokens)) * weights * FIT["repeat_share"] * (job.tokens > 4)
+        traffic += (token_tiles - 1) * shared * weights * FIT["repeat_share"]
         return _streamed(job, tiling, blocks * columns, steps, loaded, held, start, traffic) + (
             _fit("choice") - start
         ) * (stage == "up")
