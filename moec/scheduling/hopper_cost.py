@@ -179,7 +179,9 @@ def _streamed(
     registers = 32 + (held * (steps > 1) + (loaded + tiling.depth) * tiling.unroll * size / 4 + held / 4) / threads
     resident = _resident(job, tiling, registers, (loaded + tiling.depth) * size * (tiling.stages - 1))
     latency = start + ceil(steps / max(tiling.unroll, tiling.stages - 1)) * _fit("memory_trip") + 2 * _fit("cache_trip")
-    busy = steps * (2 * loaded + held) / 128 / CLOCK + _fit("block")
+    inputs = held / tiling.cols  # loaded again by each block of columns
+    cache = (loaded + inputs) * size / FIT["cache_gb_per_sm"] / 1e9
+    busy = steps * max((2 * loaded + held + inputs) / 128 / CLOCK, cache) + _fit("block")
     return _launch(job, blocks, resident, latency, busy, traffic) if resident else NEVER
 
 
