@@ -14,12 +14,15 @@ from moec.scheduling.job import Job, Structure
 from moec.scheduling.shape import Shape
 
 MOST_UNSORTED = 32  # tokens
+FINE_GRAINED = 32  # experts
 _STEP_ELEMENTS = 64  # for each thread; more would spill
 
 
 def outlines(shape: Shape, target: Target, tokens: int) -> list[Schedule]:
     job = Job(shape, target, tokens)
-    best, *others = sorted(_structures(job), key=lambda structure: _total(job, structure))
+    # A few tokens among many experts always take three launches, whose host time the cost model does not see.
+    sorts = not (tokens <= 4 and shape.experts >= FINE_GRAINED)
+    best, *others = sorted(_structures(job), key=lambda one: (not sorts and one.family != "decode", _total(job, one)))
     # Experts and routing hardly affect each other, so vary one at a time.
     experts = {(one.family, one.height): one for one in reversed(others) if one.seen_by("up") != best.seen_by("up")}
     routings = [one for one in others if one.seen_by("up") == best.seen_by("up")][:4]
