@@ -30,6 +30,7 @@ from moec.tuning.worker import JobError, Worker
 from moec.tuning.workload import check_routing
 
 USUAL_TOKENS = {"cuda": 32768, "cpu": 512}  # with no token counts given, every bucket up to this is tuned
+_SEARCHING = 0.93  # of the budget; the rest is for finishing the last batch
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def tune(
     A search resumes where the last one with the same routing stopped, unless `fresh`. `progress` is given a bucket
     and its record each time that one is stored.
     """
-    end = time.monotonic() + budget
+    end = time.monotonic() + budget * _SEARCHING
     definition = replace((layer if isinstance(layer, CompiledLayer) else compile(layer)).definition, schedule=None)
     model = DType.from_torch(dtype)
     if model is None or not model.floating:
