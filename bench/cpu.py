@@ -6,6 +6,7 @@ python -m bench.cpu [--layers 1024x512x32x8] [--tokens 1 512] [--dtypes bfloat16
 from __future__ import annotations
 
 import argparse
+import functools
 import time
 from collections.abc import Callable
 
@@ -32,6 +33,7 @@ def onednn(setting: Setting) -> Side:
     if not supported.get(setting.dtype, torch.backends.mkldnn.is_available)():
         raise Unsupported(f"oneDNN has no {setting.dtype} products for this CPU")
 
+    @functools.cache
     def prepack(weights: Tensor) -> list[Tensor]:
         return [ops._reorder_linear_weight(weight) for weight in weights]
 
@@ -39,7 +41,7 @@ def onednn(setting: Setting) -> Side:
         return ops._linear_pointwise(rows, weight, None, "none", [], "")
 
     def bind(call: Call) -> Bound:
-        x, gate_up, down = call["x"], setting.pack(prepack, call["gate_up"]), setting.pack(prepack, call["down"])
+        x, gate_up, down = call["x"], prepack(call["gate_up"]), prepack(call["down"])
 
         def route() -> tuple[Tensor, Tensor]:
             logits, ids = functional.linear(x.float(), call["router"].float()).topk(top_k)
@@ -114,6 +116,7 @@ def main() -> None:
     sides = [peer.name.removeprefix("transformers-") for peer in rivals]
     heads = ["Layer", "dtype", "T", "moec", *sides, "Floor", "moec's spread", "Over transformers' best"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    notes: set[str] = set()
     for layer in args.layers:
         hidden, intermediate, experts, top_k = map(int, layer.split("x"))
         op = moec.compile(moec.LayerSpec(hidden=hidden, intermediate=intermediate, experts=experts, top_k=top_k), "cpu")
@@ -122,7 +125,9 @@ def main() -> None:
             for tokens in args.tokens:
                 result = benchmark.measure(tokens)
                 print(line(result, rates), flush=True)
+                notes |= {f"{row.side}: {note}" for row in result.rows for note in row.notes}
     print(f"\n{result.device}; {', '.join(f'{name} {version}' for name, version in result.versions.items())}")
+    print(*sorted(notes), sep="\n")
 
 
 if __name__ == "__main__":
