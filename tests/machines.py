@@ -30,11 +30,11 @@ class Machine:
     device: str
     simulate: bool = False
 
-    def compile(self, spec, family=None, dtype=torch.bfloat16, schedule=None):
+    def compile(self, spec, family=None, dtype=torch.bfloat16, schedule=None, **options):
         """With `family`, every call takes that family's schedule, however many tokens it has."""
         if family:
             schedule = schedule_in(family, Definition(spec).shape(DType.from_torch(dtype)), self.target)
-        return moec.compile(spec, self.target, simulate=self.simulate, schedule=schedule)
+        return moec.compile(spec, self.target, simulate=self.simulate, schedule=schedule, **options)
 
     def module(self, spec, dtype=torch.bfloat16, **options):
         return moec.MoE(spec, self.device, dtype, self.target, simulate=self.simulate, **options)

@@ -1,6 +1,6 @@
 """Hypothesis strategies for whole calls: a spec, a schedule, a dtype, a token count and where the tensors lie."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from hypothesis import strategies as st
@@ -120,6 +120,15 @@ def calls(family):
         given=one_of(((), ("residual",), (), ("ids",))),
         seed=st.integers(0, 99),
     )
+
+
+@st.composite
+def training_calls(draw, family):
+    """As `calls`, with tilings for the stages that only a backward pass has."""
+    call = draw(calls(family))
+    outer = tilings((64, 32, 128), (64, 32, 128), (32, 16, 64), warps=one_of((4, 8)), box_store=st.booleans())
+    stages = {"outer": draw(outer), "sum": draw(tilings((16, 4, 64), (16, 32, 64), (16, 64)))}
+    return replace(call, schedule=replace(call.schedule, tilings={**call.schedule.tilings, **stages}))
 
 
 def laid_out(tensors, layout):

@@ -134,7 +134,7 @@ class Entries(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "moec":
+        if func.namespace == "moec" and isinstance(args[1], str):
             self.counts[args[1].split()[0]] += 1
         return func(*args, **kwargs or {})
 
