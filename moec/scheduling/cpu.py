@@ -17,7 +17,7 @@ _HEIGHTS = (16, 128, 256)
 _COLUMNS = (32, 64, 128, 256, 512)
 _DEPTHS = (512, 1024, 8192)
 _MOST_UNSORTED = 4  # tokens
-_KEPT = 6  # tilings of a product that are worth a build
+MOST_TILINGS: int | None = 6  # tilings of a product that are worth a build
 
 # One Zen 3 core. Only the ratios matter.
 _BYTES_A_SECOND = 24e9
@@ -31,7 +31,7 @@ _PACK_COLUMNS = 6  # packing a row takes as long as multiplying it by this many 
 
 
 def outlines(shape: Shape, target: Target, tokens: int) -> list[Schedule]:
-    structures = [("decode", tokens)] if tokens <= _MOST_UNSORTED else []
+    structures = [("decode", tokens)] if tokens <= _MOST_UNSORTED and not shape.backward else []
     # The tallest tile that is worth trying holds twice an expert's mean share.
     enough = next((height for height in _HEIGHTS if height * shape.experts >= 2 * tokens * shape.top_k), _HEIGHTS[-1])
     most = max(enough, _HEIGHTS[1] if tokens > _HEIGHTS[0] else 0)
@@ -42,13 +42,17 @@ def outlines(shape: Shape, target: Target, tokens: int) -> list[Schedule]:
 
 def tilings(stage: str, schedule: Schedule, shape: Shape, target: Target, tokens: int) -> list[Tiling]:
     current = schedule.tilings[stage]
+    if stage == "outer":
+        return [replace(current, rows=rows, cols=cols) for rows in (256, 128) for cols in (128, 256)]
     if stage not in ("up", "down"):
         return [current]  # together, the other stages take a few hundredths of a layer's time
     columns, depth = (shape.inner, shape.hidden) if stage == "up" else (shape.hidden, shape.inner)
     widths = sorted({min(size, power_of_two(columns)) for size in _COLUMNS})
     depths = sorted({min(size, power_of_two(depth)) for size in _DEPTHS})
     options = [replace(current, cols=width, depth=size) for width in widths for size in depths]
-    return sorted(options, key=lambda tiling: _product_seconds(stage, tiling, schedule.family, shape, tokens))[:_KEPT]
+    return sorted(options, key=lambda tiling: _product_seconds(stage, tiling, schedule.family, shape, tokens))[
+        :MOST_TILINGS
+    ]
 
 
 def predicted_seconds(schedule: Schedule, shape: Shape, tokens: int) -> float:
@@ -70,6 +74,8 @@ def _outline(family: str, height: int, shape: Shape, target: Target, tokens: int
         "down": Tiling(rows=height),
         "combine": Tiling(cols=1024),
     }
+    if shape.backward:
+        stages |= {"outer": Tiling(rows=256, cols=128, depth=16), "sum": Tiling(rows=16, cols=256, depth=16)}
     # A slot's place sums over earlier chunks and over its own chunk's slots, so the two should be about as many.
     schedule = Schedule(family, stages, chunk=16 if tokens <= 1024 else 64)
     best = {stage: tilings(stage, schedule, shape, target, tokens)[0] for stage in ("up", "down")}

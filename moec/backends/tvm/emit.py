@@ -16,7 +16,7 @@ from tvm import tirx
 from moec.backends.tvm.code import Code, Memory, Value, index, load
 from moec.backends.tvm.forms import Form
 from moec.backends.tvm.multiply import Left, Right, multiply, padded_columns
-from moec.backends.tvm.products import Product, stride_along
+from moec.backends.tvm.products import DEPTH, Product, stride_along
 from moec.backends.tvm.scalars import apply, convert, type_name
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F32, I32, DType
@@ -199,7 +199,8 @@ class _Emitter:
         self.arrays |= arrays  # type: ignore[arg-type]
 
     def product(self, name: str, product: Product) -> _Array:
-        code, (left, right), rows, cols = self.code, product.args, product.rows, product.cols
+        code, (left, right, *length), rows, cols = self.code, product.args, product.rows, product.cols
+        assert isinstance(left, Load) and isinstance(right, Load)
         height, width = (1 if lane is None else lane.size for lane in (rows, cols))
         row_length = padded_columns(width, self.form)
         batch = [lane for lane in lanes(product) if lane not in (rows, cols)]
@@ -215,23 +216,44 @@ class _Emitter:
                     self.enter(rows, row, product)
                     return self.value(left.guard), self.offset(left)
 
+            def gather(row: Value, depth: Value) -> Value:
+                assert product.gathered is not None
+                with self.scope():
+                    self.enter(rows, row, product)
+                    self.bind(DEPTH, depth)
+                    return self.value(product.gathered)
+
+            depth = code.let("length", index(self.value(length[0]))) if length else product.depth
             self.enter(cols, 0, product)
             start, spacing = self.offset(right), 0 if cols is None else stride_along(right, cols) or 0
             factors = (
-                Left(self.memories[left.buffer], left.dtype, product.strides[0], height, row_count, locate),
+                Left(
+                    self.memories[left.buffer],
+                    left.dtype,
+                    product.strides[0],
+                    height,
+                    row_count,
+                    locate,
+                    gather if length else None,
+                ),
                 Right(
                     self.memories[right.buffer], right.dtype, product.strides[1], width, column_count, start, spacing
                 ),
             )
             with code.when(self.value(right.guard)):
-                multiply(code, self.form, *factors, product.depth, product.chunk, outer.memory, at)
+                multiply(code, self.form, *factors, depth, product.chunk, outer.memory, at)
         inner = {lane: stride for lane, stride in ((rows, row_length), (cols, 1)) if lane is not None}
         return _Array(outer.memory, {**outer.strides, **inner})
 
     def store(self, store: Store) -> None:
         place = store.place
         assert isinstance(place, Load)
-        with self.over(lanes(place), place, store.value), self.code.when(self.value(place.guard)):
+        # Memory is written in its own order, even where the block is held transposed.
+        strides = dict(zip(place.index, place.buffer.strides, strict=True))
+        order = sorted(
+            lanes(place), key=lambda lane: -max((n for at, n in strides.items() if lane in at.free), default=0)
+        )
+        with self.over(order, place, store.value), self.code.when(self.value(place.guard)):
             self.code.store(self.memories[place.buffer], self.offset(place), self.value(store.value))
 
     def offset(self, access: Load) -> Value:

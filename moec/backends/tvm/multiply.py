@@ -39,6 +39,7 @@ class Factor:
 @dataclass(frozen=True)
 class Left(Factor):
     locate: Callable[[Value], tuple[Value, Value]]  # a row -> whether it may be read, and where it starts
+    gather: Callable[[Value, Value], Value] | None = None  # (row, depth) -> its value, if depths are unevenly spaced
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,13 @@ def padded_columns(columns: int, form: Form) -> int:
     return round_up(columns, _GROUP * form.width)
 
 
-def multiply(code: Code, form: Form, left: Left, right: Right, depth: int, chunk: int, out: Memory, at: Value) -> None:
+def multiply(
+    code: Code, form: Form, left: Left, right: Right, depth: Value, chunk: int, out: Memory, at: Value
+) -> None:
     """Add the product to the rows that begin at `at` in `out`."""
+    if not isinstance(depth, int):
+        _AlongColumns(code, form, left, right, out, at).run(0, depth)
+        return
     step = LINE_BYTES // right.dtype.size
     whole = depth // step * step if right.stride == 1 else 0
     if whole:
@@ -92,11 +98,11 @@ class _Product:
         self.sums = code.array("sums", f"float32x{self.width}", form.rows * _GROUP)
 
     @contextmanager
-    def chunks(self, start: int, stop: int, size: int) -> Iterator[None]:
+    def chunks(self, start: int, stop: Value, size: int) -> Iterator[None]:
         """A loop over the depth. Within it, `first` and `length` give the chunk."""
-        with self.code.loop("chunk", -(-(stop - start) // size)) as chunk:
+        with self.code.loop("chunk", _quotient(stop - start + (size - 1), size)) as chunk:
             self.first = self.code.let("first", chunk * size + start)
-            even = (stop - start) % size == 0
+            even = isinstance(stop, int) and (stop - start) % size == 0
             self.length = size if even else self.code.let("length", tirx.min(stop - self.first, size))
             yield
 
@@ -266,13 +272,19 @@ class _AlongColumns(_Product):
 
     few_rows = 2
 
-    def run(self, start: int, stop: int) -> None:
-        code, left = self.code, self.left
-        self.size = min(_PANEL_DEPTH, stop - start)
+    def run(self, start: int, stop: Value) -> None:
+        code, left, known = self.code, self.left, isinstance(stop, int)
+        self.size = min(_PANEL_DEPTH, stop - start) if known else _PANEL_DEPTH
         self.packed = code.temporary("packed", "float32", left.most * self.size)
         with self.chunks(start, stop, self.size):
-            self.pack_left(self.packed, self.size, 1, partial(widen, dtype=left.dtype))
-            self.by_row_count(partial(self.stream, math.gcd(stop - start, _DEPTHS_AT_ONCE)), self.reuse)
+            if left.gather is None:
+                self.pack_left(self.packed, self.size, 1, partial(widen, dtype=left.dtype))
+            else:
+                with code.loop("depth", self.length) as depth, code.loop("row", left.count) as row:
+                    code.store(
+                        self.packed, row * self.size + depth, widen(left.gather(row, self.first + depth), left.dtype)
+                    )
+            self.by_row_count(partial(self.stream, math.gcd(stop - start, _DEPTHS_AT_ONCE) if known else 1), self.reuse)
 
     def element(self, column: Value, depth: Value) -> Value:
         right = self.right

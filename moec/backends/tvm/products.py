@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from moec.ir.dtype import F32
+from moec.ir.dtype import F32, I32
 from moec.ir.expr import ZERO, Const, Expr, Var, all_of, is_call, substitute, terms
 from moec.ir.kernel import Load, Program
 from moec.ir.tile import Across, Dot, Fold, InRange, Lane, TileKernel, lanes, map_exprs
+
+DEPTH = Var("depth", I32)
 
 
 @dataclass(frozen=True, eq=False)
 class Product(Expr):
     """The fp32 sum of `depth` products. `args` loads the first pair of factors, and `strides` lead to the next.
 
-    `rows` is a lane of the left factor alone, and `cols` one along which the right factor is evenly spaced.
+    `rows` is a lane of the left factor alone, and `cols` one along which the right factor is evenly spaced. Where
+    the depth is only known at run time, it is a third operand, and `gathered` loads the left factor at `DEPTH`.
     """
 
-    depth: int
+    depth: int | None
     chunk: int  # how much of the depth the schedule takes at once
     strides: tuple[int, int]
     rows: Lane | None
     cols: Lane | None
-    args: tuple[Load, Load]
+    args: tuple[Expr, ...]
+    gathered: Load | None
     dtype = F32
 
 
@@ -70,7 +74,7 @@ def _product(node: Expr) -> Product | None:
     factors = [arg.args[0] if is_call(arg, "cast") and arg.dtype == F32 else arg for arg in node.args]
     loads = [factor for factor in factors if isinstance(factor, Load) and factor.dtype.floating]
     chunk = across[0].size if across else 1
-    if len(loads) != 2 or len(across) > 1 or (fold is not None and (fold.step != chunk or fold.args[1] is not ZERO)):
+    if len(loads) != 2 or len(across) > 1 or (fold is not None and fold.step != chunk):
         return None
 
     counters: list[Var] = [*([] if fold is None else [fold.var]), *across]
@@ -80,14 +84,23 @@ def _product(node: Expr) -> Product | None:
     if _own_rank(loads[0], loads[1]) > _own_rank(loads[1], loads[0]) >= 0:
         loads.reverse()
     left_stride, right_stride = (stride_along(load, index) for load in loads)
-    if not isinstance(stop, Const) or left_stride is None or right_stride is None:
+    start = {} if fold is None else {fold.var: fold.args[1]}
+    ragged = not isinstance(stop, Const) or any(first is not ZERO for first in start.values())
+    if right_stride is None or (left_stride is None and not ragged) or (ragged and not across):
         return None
 
-    left, right = (_first(load, counters) for load in loads)
+    left, right = (_at(load, dict.fromkeys(counters, ZERO) | start) for load in loads)
     rows = [lane for lane in lanes(left) if lane not in right.free]
     cols = [lane for lane in lanes(right) if lane not in left.free and stride_along(right, lane) is not None]
     sides = (rows[-1] if rows else None, cols[-1] if cols else None)
-    return Product(int(stop.value), chunk, (left_stride, right_stride), *sides, (left, right))
+    if isinstance(stop, Const) and not ragged:
+        return Product(int(stop.value), chunk, (left_stride, right_stride), *sides, (left, right), None)
+    positions = {term.args[0] for load in loads for term in terms(load.guard, "and") if term.free & index.free}
+    if len(positions) != 1:
+        return None
+    length = stop - substitute(positions.pop(), dict.fromkeys(counters, ZERO) | start)
+    gathered = _at(loads[0], {across[0]: DEPTH} | start)
+    return Product(None, chunk, (0, right_stride), *sides, (left, right, length), gathered)
 
 
 def _own_rank(load: Load, other: Load) -> int:
@@ -95,6 +108,7 @@ def _own_rank(load: Load, other: Load) -> int:
     return max((lane.rank for lane in lanes(load) if lane not in other.free), default=-1)
 
 
-def _first(load: Load, counters: list[Var]) -> Load:
-    guard = all_of(term for term in terms(load.guard, "and") if term.free.isdisjoint(counters))
-    return load.buffer.load(*(substitute(at, dict.fromkeys(counters, ZERO)) for at in load.index), guard=guard)
+def _at(load: Load, point: dict[Var, Expr]) -> Load:
+    """The load at one point of the depth, which its caller keeps within range."""
+    guard = all_of(term for term in terms(load.guard, "and") if term.free.isdisjoint(point))
+    return load.buffer.load(*(substitute(at, point) for at in load.index), guard=guard)
