@@ -95,6 +95,11 @@ class Schedule:
         tilings = {stage: Tiling(**tiling) for stage, tiling in values["tilings"].items()}
         return Schedule(**{**values, "tilings": tilings})
 
+    def with_routing_of(self, other: Schedule) -> Schedule:
+        """These experts' tilings, behind the other schedule's routing and sort."""
+        tilings = {**self.tilings, **{stage: other.tilings[stage] for stage in ROUTING_STAGES}}
+        return replace(other, family=self.family, tilings=tilings)
+
     def with_tiling(self, stage: str, **changes: Any) -> Schedule:
         return replace(self, tilings={**self.tilings, stage: replace(self.tilings[stage], **changes)})
 

@@ -19,7 +19,7 @@ from moec.passes.build import build
 from moec.passes.pipeline import Observer, run_passes
 from moec.runtime.entry import Entry, gradient_homes, phase_graph
 from moec.runtime.layout import Layout, views
-from moec.scheduling.choose import choose, for_training
+from moec.scheduling.choose import choose, for_training, for_wide_router
 from moec.scheduling.shape import Shape, bucket
 from moec.spec import LayerSpec
 
@@ -93,6 +93,8 @@ class Definition:
         shape = self.shape(dtype, entry)
         typical = min(max_tokens, INVARIANT_TOKENS[target.device]) if self.batch_invariant else max_tokens
         schedule, origin = (self.schedule, "given") if self.schedule else choose(shape, target, typical)
+        if not self.schedule and "router" in layouts and layouts["router"].dtype != dtype:
+            schedule = for_wide_router(schedule, shape, target, typical)
         if parsed.phase in ("save", "redo", "backward"):
             schedule = for_training(schedule, shape, target, typical)
         inputs, keywords = views(graph, layouts, max_tokens)

@@ -6,6 +6,7 @@ import warnings
 from dataclasses import replace
 
 from moec.errors import InputError
+from moec.ir.dtype import F32
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target, data_folder
 from moec.scheduling import store
@@ -34,3 +35,10 @@ def for_training(schedule: Schedule, shape: Shape, target: Target, tokens: int) 
         return schedule
     outline = model_of(target).outlines(replace(shape, backward=True), target, tokens)[0]
     return replace(outline, tilings={**outline.tilings, "logits": schedule.tilings["logits"]}, fuse_logits=False)
+
+
+def for_wide_router(schedule: Schedule, shape: Shape, target: Target, tokens: int) -> Schedule:
+    """A router in another dtype than the input's needs an fp32 product, for which 16-bit tiles are far too large."""
+    wide = model_of(target).outlines(replace(shape, dtype=F32), target, tokens)
+    alike = [one for one in wide if (one.family == "decode") == (schedule.family == "decode")]
+    return replace(schedule.with_routing_of(alike[0]), dependent=schedule.dependent) if alike else schedule

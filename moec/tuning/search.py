@@ -86,8 +86,7 @@ class Search:
             return
         alike = [entrant for entrant in entrants if entrant[0].schedule.tilings["up"] == first.tilings["up"]]
         routed = min(alike, key=lambda entrant: entrant[1])[0].schedule
-        tilings = {**winner.tilings, **{stage: routed.tilings[stage] for stage in ROUTING_STAGES}}
-        self._challenge(replace(routed, family=winner.family, tilings=tilings))
+        self._challenge(winner.with_routing_of(routed))
 
     def _tune_stages(self, base: Candidate) -> None:
         # Each candidate differs from one fixed base in one stage, so it can be built before earlier ones are judged.
