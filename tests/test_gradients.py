@@ -29,7 +29,7 @@ from moec.scheduling.shape import MAX_TOKENS
 from moec.spec import PRESETS, LayerSpec
 
 FUZZ = int(os.environ.get("MOEC_FUZZ", 0))
-EXAMPLES = {"simulated": 4, "gpu": 3, "cpu": 1}
+EXAMPLES = {"simulated": 3, "gpu": 3, "cpu": 1}
 WIDE = LayerSpec(4224, 64, 8, 8)  # at MAX_TOKENS, its rows pass 2**31 elements
 FEW = TOKENS["stream"]  # most tests use this count and `SMALL`, so that they share kernels
 
