@@ -82,18 +82,20 @@ def report_speed(model: Any, embeddings: Tensor, rounds: int, cpu_time: bool) ->
         torch.get_device_module(x.device).synchronize()
         return now() - start
 
-    # The sides take turns, so that a change in the machine's load falls on all of them. The first round builds.
-    model.train()
+    moec.patch(model.train())
+    seconds()  # builds the kernels
+    moec.unpatch(model)
+    # The sides take turns, so that a change in the machine's load falls on all of them.
     times: dict[str, list[float]] = {name: [] for name in (*PEERS, "moec.patch")}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name, samples in times.items():
             model.set_experts_implementation(name) if name in PEERS else moec.patch(model)
             samples.append(seconds())
         moec.unpatch(model)
-    best = min(statistics.median(times[name][1:]) for name in PEERS)
+    best = min(statistics.median(times[name]) for name in PEERS)
     print(f"One block, forward and backward, {SEQUENCES * LENGTH} tokens, {model.dtype}, medians of {rounds} rounds:\n")
     print("| Implementation | ms | Range | Against transformers' best |\n|---|---|---|---|")
-    for name, (_, *samples) in times.items():
+    for name, samples in times.items():
         median, spread = statistics.median(samples), f"{min(samples) * 1e3:.1f} to {max(samples) * 1e3:.1f}"
         print(f"| `{name}` | {median * 1e3:.1f} | {spread} | {best / median:.2f}× |")
     print()
