@@ -184,6 +184,26 @@ def test_stored_results_render_with_their_verdicts(grid, tmp_path, capsys):
     assert "| liger | experts | down | 1 | 3.0 |" in text
 
 
+def test_training_results_have_their_own_goals(grid, tmp_path, capsys):
+    path, inference = tmp_path / "results.jsonl", invented("1536x256x128x8", 10, 20, 30)
+    inference.rows[1].side = "transformers-grouped_mm"
+    append(path, inference)
+    inference.rows[0].saved_bytes = 10 * (2 * 1 + 4 * 4 * 2 + 8 * 4)
+    append(path, dataclasses.replace(inference, phase="forward"))
+    assert grid.main(["render", str(path)]) == 0
+    text = capsys.readouterr().out
+    assert text.count("lead over grouped_mm 1.5 (≥ 2: MISSED); lead over SonicMoE: not run") == 1
+    assert "saved ÷ (2TH + 4TkI + ids) 1 (≤ 1: met)" in text and "1536x256x128x8, training forward" in text
+
+
+def test_a_side_with_a_wrong_gradient_is_not_timed():
+    steep = fake("steep", spoil=lambda y: y + 0.2 * (y - y.detach()))
+    op = moec.compile(SPEC, simulate=True)
+    benchmark = Benchmark("toy", op, [fake("good"), steep], torch.bfloat16, CPU, train=True)
+    found = [[row.status for row in benchmark.check(1, phase=phase)[0].rows] for phase in benchmark.phases]
+    assert found == [["ok", "ok", "ok"], ["ok", "ok", "wrong"]]
+
+
 def test_the_grid_rehearses_and_keeps_to_its_budget(grid, tmp_path, capsys):
     path = tmp_path / "results.jsonl"
     command = ["run", str(path), "--toy", "--peers", "none", "--layers", "4096x192x128x8"]
