@@ -73,9 +73,8 @@ def main() -> None:
                     finalists.append(schedule)
                 record = tuned[tokens]
                 best, found, untuned = race.times([race.best(finalists), record.schedule, outlines[0]], 21)
-                print(
-                    f"  {tokens} tokens: best {best * 1e6:.0f} µs, tuned {found / best:.3f}, untuned {untuned / best:.3f}"
-                )
+                ratios = f"tuned {found / best:.3f}, untuned {untuned / best:.3f}"
+                print(f"  {tokens} tokens: best {best * 1e6:.0f} µs, {ratios}", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ VERSION_1 = """{"version": 1, "device": "NVIDIA H100 80GB HBM3", "toolchain": "t
  "logits": {"rows": 16, "cols": 16, "depth": 64, "split": 2, "done_by_us": 3.0, "tried": 4}, "select": {"rows": 4},
  "count": {"cols": 16, "depth": 16}, "scan": {}, "scatter": {"rows": 16, "cols": 16, "depth": 16, "unroll": 2},
  "up": {"rows": 16, "cols": 64, "depth": 64, "stages": 4, "swap": true, "resident": 1, "flatten": true, "group": 8},
- "down": {"rows": 16, "cols": 64, "depth": 32, "slices": 2, "box_store": true}, "combine": {"cols": 64, "warps": 1}}}}}"""
+ "down": {"rows": 16, "cols": 64, "depth": 32, "slices": 2, "box_store": true},
+ "combine": {"cols": 64, "warps": 1}}}}}"""
 
 
 @pytest.fixture(autouse=True)

@@ -93,7 +93,7 @@ def _product(node: Expr) -> Product | None:
     rows = [lane for lane in lanes(left) if lane not in right.free]
     cols = [lane for lane in lanes(right) if lane not in left.free and stride_along(right, lane) is not None]
     sides = (rows[-1] if rows else None, cols[-1] if cols else None)
-    if isinstance(stop, Const) and not ragged:
+    if isinstance(stop, Const) and left_stride is not None and not ragged:
         return Product(int(stop.value), chunk, (left_stride, right_stride), *sides, (left, right), None)
     positions = {term.args[0] for load in loads for term in terms(load.guard, "and") if term.free & index.free}
     if len(positions) != 1:
