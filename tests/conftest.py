@@ -4,6 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
+# Workers share the processors, so an idle OpenMP thread must sleep. This has to be set before torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from machines import GPU, HAS_HOPPER, MACHINES, SIMULATED

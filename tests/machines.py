@@ -1,5 +1,6 @@
 """The places where generated kernels run, behind one interface, and the assertions that tests share."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 
@@ -16,6 +17,8 @@ from moec.scheduling.model import model_of
 from moec.scheduling.shape import MAX_TOKENS, bucket
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+# Builds are slow, so by default a few sweeps take a sample. With this set they take everything, in about an hour.
+EVERYTHING = bool(os.environ.get("MOEC_TEST_ALL"))
 
 # Most tests use this layer, so that they share kernels.
 SMALL = moec.LayerSpec(hidden=64, intermediate=32, experts=6, top_k=2)
@@ -65,6 +68,12 @@ def schedule_in(family, shape, target_name):
             if schedule.family == family:
                 return schedule
     pytest.skip(f"{target_name} has no {family} schedule for this layer")
+
+
+def sample_on_cpu(machine, position):
+    """Each new layer costs TVM seconds, and the simulator nothing."""
+    if machine.name == "cpu" and position % 4 and not EVERYTHING:
+        pytest.skip("set MOEC_TEST_ALL=1")
 
 
 def assert_exact(op, tensors, out=None, entry="forward"):

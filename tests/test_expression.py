@@ -11,6 +11,7 @@ from moec.spec.expression import FUNCTIONS, MAX_DEPTH, MAX_LENGTH, parse
 
 X = Var("x", F32)
 POINTS = [-200.0, -50.0, -7.0, -2.0, -0.5, 0.0, 0.5, 1.0, 2.0, 7.0, 20.0, 25.0, 40.0, 200.0]
+OFF_EDGES = [point for point in POINTS if point not in (-7, -2, 7)]  # where torch's releases differ on `clamp`
 POSITIVE = [point for point in POINTS if 0 < point < 80]
 
 
@@ -35,9 +36,9 @@ CASES = [
     ("abs(x)", torch.abs, POINTS),
     ("min(x, 7)", lambda x: torch.minimum(x, torch.tensor(7.0)), POINTS),
     ("max(x, 7)", lambda x: torch.maximum(x, torch.tensor(7.0)), POINTS),
-    ("clamp(x, -7, 7)", lambda x: x.clamp(-7, 7), POINTS),
-    ("clamp(x, max=7)", lambda x: x.clamp(max=7), POINTS),
-    ("clamp(x, min=-2)", lambda x: x.clamp(min=-2), POINTS),
+    ("clamp(x, -7, 7)", lambda x: x.clamp(-7, 7), OFF_EDGES),
+    ("clamp(x, max=7)", lambda x: x.clamp(max=7), OFF_EDGES),
+    ("clamp(x, min=-2)", lambda x: x.clamp(min=-2), OFF_EDGES),
     ("relu(x)", F.relu, POINTS),
     ("silu(x)", F.silu, POINTS),
     ("gelu(x)", F.gelu, POINTS),
@@ -65,6 +66,11 @@ def test_values_and_derivatives_are_torchs(text, reference, points):
     gradients = [torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs)]
     torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-12)
     assert in_torch(expr, torch.tensor(torch.nan)).isnan()
+
+
+def test_a_clamp_passes_the_gradient_at_its_edges():
+    x = torch.tensor([-7.0, 7.0], requires_grad=True)
+    assert torch.autograd.grad(in_torch(parse("clamp(x, -7, 7)", {"x": X}), x).sum(), x)[0].tolist() == [1, 1]
 
 
 def test_every_function_is_compared():

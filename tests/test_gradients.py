@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import strategies as st
-from machines import SMALL, TOKENS, assert_close, assert_exact, offset, only
+from machines import SMALL, TOKENS, assert_close, assert_exact, offset, only, sample_on_cpu
 from strategies import laid_out, training_calls
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
@@ -81,6 +81,7 @@ def launched(monkeypatch):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_preset_family(machine, name):
+    sample_on_cpu(machine, list(FAMILIES).index(name))
     op = machine.compile(FAMILIES[name])
     assert_gradients(op, machine.inputs(op, FEW))
 

@@ -1,10 +1,10 @@
 """Every preset, at full size, built for sm_90a and audited. Nothing here runs a kernel."""
 
 import math
-import os
 from functools import cache
 
 import pytest
+from machines import EVERYTHING
 
 from moec.ir.dtype import BF16
 from moec.ir.expr import walk
@@ -22,7 +22,6 @@ FINE_GRAINED = [name for name, spec in SPECS.items() if spec.experts >= 32]
 EXPERT_WEIGHTS = {"gate_up", "down", "shared_gate_up", "shared_down"}
 BUSY_SMS = 120
 COUNTS = (1, 64, 4096, 32768)
-EVERYTHING = bool(os.environ.get("MOEC_AUDIT_ALL"))  # the training kernels of every preset take a quarter of an hour
 
 
 @cache
@@ -93,8 +92,8 @@ def weight_loads(kernel, tiling):
 @pytest.mark.parametrize("name", FINE_GRAINED)
 def test_decode_takes_three_launches_and_reads_each_weight_once(name):
     spec = SPECS[name]
-    for target in TARGETS:
-        for tokens in (1, 2, 4):
+    for target in TARGETS if EVERYTHING else TARGETS[:1]:
+        for tokens in (1, 2, 4) if EVERYTHING else (1, 4):
             schedule, kernels, reports = built(name, target, tokens)
             where = f"{target}, {tokens} tokens"
             assert len(reports) <= 3, where

@@ -176,10 +176,10 @@ def _streamed(
 ) -> float:
     """A product with few rows, on the ordinary units. A step loads `loaded` weights into `held` running sums."""
     threads, size = 32 * tiling.warps, job.shape.dtype.size
-    registers = 32 + (held * (steps > 1) + (loaded + tiling.depth) * tiling.unroll * size / 4 + held / 4) / threads
-    resident = _resident(job, tiling, registers, (loaded + tiling.depth) * size * (tiling.stages - 1))
-    latency = start + ceil(steps / max(tiling.unroll, tiling.stages - 1)) * _fit("memory_trip") + 2 * _fit("cache_trip")
     inputs = held / tiling.cols  # loaded again by each block of columns
+    registers = 32 + (held * (steps > 1) + (loaded + inputs) * tiling.unroll * size / 4 + held / 4) / threads
+    resident = _resident(job, tiling, registers, (loaded + inputs) * size * (tiling.stages - 1))
+    latency = start + ceil(steps / max(tiling.unroll, tiling.stages - 1)) * _fit("memory_trip") + 2 * _fit("cache_trip")
     cache = (loaded + inputs) * size / FIT["cache_gb_per_sm"] / 1e9
     busy = steps * max((2 * loaded + held + inputs) / 128 / CLOCK, cache) + _fit("block")
     return _launch(job, blocks, resident, latency, busy, traffic) if resident else NEVER

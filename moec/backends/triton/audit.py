@@ -36,7 +36,7 @@ class Audit:
     matrix_instructions: tuple[str, ...]  # the distinct ones, sorted
     tma_loads: int  # UTMALDG instructions
     tma_stores: int  # UTMASTG
-    async_copies: int  # LDGSTS
+    async_copies: int  # LDGSTS, in a kernel with a dot
     buffers: int  # of a dot's operand; 0 with no main loop
     full_waits: bool  # a K step waits for all copies, or for all matrix instructions
     instructions_per_matrix: float | None  # in a K step; None if no main loop has matrix instructions
@@ -66,13 +66,13 @@ def disassemble(binary: Binary, sass: bool = True) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(binary.cubin)
         command = [knobs.nvidia.cuobjdump.path, "-res-usage", *["-sass"] * sass, file.name]
-        listing = subprocess.check_output(command, text=True)
+        listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     return re.sub(r"\s*/\* 0x[0-9a-f]{16} \*/", "", listing)
 
 
 def _measure(binary: Binary) -> dict[str, Any]:
-    # Disassembly is slow, and a kernel with no product and no asynchronous copy has nothing in its SASS to count.
-    sass = disassemble(binary, sass=bool(re.search(r"dot |async_\w*copy", binary.ttgir)))
+    # Disassembly takes half a second, and a kernel with no product has nothing in its SASS that is counted here.
+    sass = disassemble(binary, sass="dot " in binary.ttgir)
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", sass))
     loops = _main_loops(binary.ttgir)
     steps = _k_steps(sass)

@@ -83,9 +83,11 @@ def emit(kernel: t.TileKernel, tf32: bool = False) -> tuple[Source, list[Operand
     params = tuple(emitter.params.values())
     text = f"{imports}\n\n@triton.jit\ndef {name}({', '.join(param.name for param in params)}):\n{body}\n"
     tiling = kernel.tiling
-    # Left alone, the assembler takes all the registers that one block could have.
-    share = 65536 // (32 * tiling.warps * max(1, tiling.resident)) // 8 * 8
-    registers = max(32, share) if tiling.resident > 1 and share < 256 else None
+    # Left alone, the assembler may take more registers than the resident blocks can have. In a kernel of several
+    # steps it may take too few, and spill for the sake of blocks that there is no work for.
+    share = min(255, 65536 // (32 * tiling.warps * max(1, tiling.resident)) // 8 * 8)
+    chained = t.Sync("barrier") in t.statements(kernel.body)
+    registers = max(32, share) if chained or (tiling.resident > 1 and share < 255) else None
     return Source(name, text, params, tiling.warps, tiling.stages, kernel.dependent, registers), list(emitter.params)
 
 
@@ -145,14 +147,15 @@ class _Emitter:
         folds = list(zip((result.name for result in item.results), item.folds, strict=True))
         first, start = item.folds[0], len(self.lines)
         options = f", loop_unroll_factor={first.unroll}" if first.unroll > 1 else ""
+        stages = min(first.stages, self.kernel.tiling.stages)
         loads = [node for node in walk(*item.folds) if isinstance(node, t.Flat) and first.var in node.free]
-        if first.stages > 1 and any(
+        if stages > 1 and any(
             isinstance(node, t.Flat) and node in loads for load in loads for node in walk(*load.args)
         ):
             # Triton shares the stages between an index and the load that it steers.
-            options += f", num_stages={2 * first.stages - 1}"
-        elif first.stages > 1 and not isinstance(terms(first.args[0])[0], t.Dot):
-            options += f", num_stages={first.stages}"
+            options += f", num_stages={2 * stages - 1}"
+        elif stages > 1 and not isinstance(terms(first.args[0])[0], t.Dot):
+            options += f", num_stages={stages}"
         limits = f"{self.text(first.args[1], ())}, {self.text(first.args[2], ())}, {first.step}"
         shapes = self.nested(f"for {first.var.name} in tl.range({limits}{options}):", item.body, folds)
         for (name, fold), shape in zip(folds, shapes, strict=True):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 class Executable:
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
-        self.program, self.target = program, target
+        self.program, self.target, self.tf32 = program, target, tf32
         self.scratch = scratch_buffers(program)
         emitted = [emit(kernel, tf32) for kernel in program.kernels]
         self.sources = [source for source, _ in emitted]
@@ -42,7 +42,9 @@ class Executable:
                 if source.stages == 1:
                     has = f"{self.target.name} has {self.target.shared_bytes}"
                     raise TargetError(f"{binary.name} needs {binary.shared} bytes of shared memory, and {has}")
-                self.sources[number] = replace(source, stages=source.stages - 1)
+                kernel = self.program.kernels[number]
+                shallower = replace(kernel, tiling=replace(kernel.tiling, stages=source.stages - 1))
+                self.sources[number] = emit(shallower, self.tf32)[0]
                 return self.binaries(audit)
         return binaries
 
