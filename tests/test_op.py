@@ -239,7 +239,7 @@ def test_a_whole_call_on_gpu_1_over_the_mock_driver(simulated, family, mock_cuda
 
     with profile(activities=[ProfilerActivity.CPU]) as seen:
         y = op(**tensors)
-    assert {event.name for event in seen.events() if "::" in event.name} == {"moec::infer", "aten::empty"}
+    assert {event.name for event in seen.events() if "::" in event.name} == {"moec::infer", "aten::empty_strided"}
     launches = mock_cuda.launches()
     assert 2 <= len(launches) <= (3 if family == "decode" else 6) and not mock_cuda.calls("load")
     assert {(launch.device, launch.stream) for launch in launches} == {(1, 0x7001)}

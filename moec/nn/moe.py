@@ -161,7 +161,9 @@ class MoE(nn.Module):
         return self.op, "forward", {"x": x, **self._own("forward", {}), **extra}
 
     def _own(self, entry: str, extra: Extra) -> Extra:
-        return {name: getattr(self, name) for name in self._needs[entry, extra.get("ids") is not None]}
+        # `getattr` finds a parameter only after a failed look-up, which is slow beside a decode step.
+        own, names = self._parameters, self._needs[entry, extra.get("ids") is not None]
+        return {name: own[name] if name in own else getattr(self, name) for name in names}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self.named_buffers(recurse=False))

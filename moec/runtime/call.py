@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -33,13 +34,10 @@ _calls: dict[tuple[Any, ...], Call] = {}
 
 def run(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """`signature` is the entry point and then each tensor's keyword, with spaces between."""
-    key = (
-        definition,
-        signature,
-        tensors[0].dtype is torch.float32 and allows_tf32(),
-        *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors],
-        *[tensors[b].data_ptr() - tensors[a].data_ptr() for a, b in _pairs(signature)],
-    )
+    facts = [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
+    key = (definition, signature, facts[0][2] is torch.float32 and allows_tf32(), *facts)
+    for a, b in _pairs(signature):
+        key += (tensors[b].data_ptr() - tensors[a].data_ptr(),)
     call = _calls.get(key)
     if call is None:
         if len(_calls) >= _CALLS_KEPT:
@@ -185,17 +183,20 @@ def bind(
 ) -> Callable[[Any], list[Tensor]]:
     """A function that allocates results and runs the kernels. `order` picks the program's inputs from its argument."""
     runner, scratch_bytes = executable.runner(tokens, device, simulate)
-    empty, byte = torch.empty, torch.uint8
+    # Of torch's ways to allocate, this one takes the least host time.
+    empty, byte = torch.empty_strided, torch.uint8
+    wanted = [(shape, torch.empty(shape, device="meta").stride(), dtype) for shape, dtype in results]
+    wanted.append(((scratch_bytes,), (1,), byte))
+    pick = itemgetter(*order) if len(order) > 1 else lambda tensors: (tensors[order[0]],)
 
     def call(tensors: Any) -> list[Tensor]:
         # Scratch belongs to the call: torch's allocator keeps it apart between streams, threads and captured graphs.
-        outputs = [empty(shape, dtype=dtype, device=device) for shape, dtype in results]
-        scratch = empty(scratch_bytes, dtype=byte, device=device)
+        made = [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in wanted]
         if simulate or poison:
-            for tensor in (*outputs, scratch):
+            for tensor in made:
                 tensor.view(-1).view(byte).fill_(_POISON)
-        runner([*[tensors[position] for position in order], *outputs, scratch])
-        return outputs
+        runner((*pick(tensors), *made))
+        return made[:-1]
 
     return call
 

@@ -88,7 +88,7 @@ def serve() -> None:
             pipe.send(("done", function(*args)))
         except Exception as error:
             # moec's own refusals leave the process sound, unless they report a fault of the device.
-            sound = isinstance(error, MoecError) and "CUDA_ERROR" not in str(error)
+            sound = isinstance(error, MoecError) and "CUDA error" not in str(error)
             pipe.send(("refused" if sound else "failed", " ".join(f"{error}".split())[:300] or type(error).__name__))
 
 

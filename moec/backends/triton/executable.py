@@ -92,7 +92,7 @@ def _launched(launches: list[Launch], binaries: list[Binary], device: torch.devi
     # The public `current_stream` builds an object, which costs as much as a launch.
     index, current_stream = device.index, torch._C._cuda_getCurrentRawStream
     launcher = Launcher(launches, binaries, index)
-    return lambda tensors: launcher([tensor.data_ptr() for tensor in tensors], current_stream(index))
+    return lambda tensors: launcher(list(map(torch.Tensor.data_ptr, tensors)), current_stream(index))
 
 
 def _simulated(launches: list[Launch]) -> Runner:
