@@ -63,10 +63,10 @@ def test_a_preset_builds_well(name):
             assert len(audit(name, target, tokens)) <= 6, (target, tokens)
 
 
-@pytest.mark.parametrize("name", SPECS if EVERYTHING else ["deepseek-v3", "gpt-oss-120b"])
+@pytest.mark.parametrize("name", SPECS if EVERYTHING else ["qwen1.5-moe", "gpt-oss-120b"])
 def test_a_preset_builds_well_for_training(name):
     for target in TARGETS if EVERYTHING else TARGETS[:1]:
-        for tokens in COUNTS if EVERYTHING else COUNTS[-1:]:
+        for tokens in COUNTS if EVERYTHING else (4096,):
             audit(name, target, tokens, "save")
             audit(name, target, tokens, "backward")
 

@@ -11,7 +11,8 @@ from moec.errors import IRError
 FAMILIES = ("decode", "stream", "tile")
 STAGES = ("logits", "select", "count", "scan", "scatter", "up", "down", "combine")
 ROUTING_STAGES = STAGES[:5]
-BACKWARD_STAGES = ("outer", "sum")  # weight gradients, and sums with no product; a forward schedule may lack these
+# Weight gradients, a router's two products, and sums with no product. A forward schedule may lack these.
+BACKWARD_STAGES = ("outer", "steer", "sum")
 _POWERS_OF_TWO = ("rows", "cols", "depth", "warps", "slices")
 _MOST = {"warps": 32, "stages": 16, "unroll": 64, "split": 32, "resident": 32, "slices": 16}
 

@@ -23,8 +23,8 @@ def fuse(program: Program[Kernel], schedule: Schedule) -> Program[Kernel]:
     # Routing has three launches to spend. Where the logits take one, each block of the scatter scans for itself.
     scans = chunks.axis.limit > 1 and (schedule.fuse_logits or "logits" not in stages)
     nests = _inline_all(nests, {""} if scans else {"", "scan"})
-    nests = _inline_all(merge_epilogues(_live(nests), schedule), {""})
     nests = _inline_all([part for nest in nests for part in split_depth(nest, schedule)], {""})
+    nests = _inline_all(merge_epilogues(_live(nests), schedule), {""})
     if schedule.family == "decode":
         nests, chained = _select_in_place(nests), set()
     else:

@@ -89,6 +89,10 @@ class _Placer:
         products = [step for step in work if type(step) in _PRODUCTS]
         if isinstance(op, g.Router):
             stage = "logits"
+        elif (isinstance(op, g.Outer) and len(op.dims) == 2 and op.dims[0] in self.short) or (
+            products and all(step.operands[0].dims[1] in self.short for step in products)
+        ):
+            stage = "steer"  # a router's gradients, which are too narrow for the experts' tiles
         elif isinstance(op, g.Outer | g.GroupedOuter):
             stage = "outer" if len(op.dims) == 2 + isinstance(op, g.GroupedOuter) else "sum"
         elif products:

@@ -16,7 +16,7 @@ def split_depth(nest: Nest, schedule: Schedule) -> list[Nest]:
     # A matrix product that read such parts would have to finish them on every step of its own loop.
     allowed = {"logits"} if not schedule.fuse_logits else set()
     allowed |= {"up"} if schedule.family == "decode" else set()
-    if nest.stage not in allowed or len(nest.body) > 1:
+    if nest.stage not in allowed:
         return [nest]
     (store,) = nest.stores()
     sums = [node for node in walk(store.value) if isinstance(node, Reduce) and node.var.role == Role.depth]

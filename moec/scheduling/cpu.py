@@ -76,6 +76,7 @@ def _outline(family: str, height: int, shape: Shape, target: Target, tokens: int
     }
     if shape.backward:
         stages |= {"outer": Tiling(rows=256, cols=128, depth=16), "sum": Tiling(rows=16, cols=256, depth=16)}
+        stages["steer"] = Tiling(rows=64, cols=128, depth=64)
     # A slot's place sums over earlier chunks and over its own chunk's slots, so the two should be about as many.
     schedule = Schedule(family, stages, chunk=16 if tokens <= 1024 else 64)
     best = {stage: tilings(stage, schedule, shape, target, tokens)[0] for stage in ("up", "down")}

@@ -173,6 +173,13 @@ def _outer(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
         yield from (one for one in _large(Tiling(128, cols, depth), 1) if not one.resident)
 
 
+def _steer(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
+    if job.shape.dtype.size == 4:
+        yield Tiling(64, 64, 16, stages=3)
+    else:
+        yield from (Tiling(64, 64, 128, stages=3), Tiling(64, 128, 64, stages=4), Tiling(64, 32, 128, stages=4))
+
+
 def _sum(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     yield Tiling(16, 64, 64, unroll=2)
     yield Tiling(16, 128, 32, unroll=4)
@@ -215,5 +222,6 @@ _SPACES = {
     "down": _sorted,
     "combine": _combine,
     "outer": _outer,
+    "steer": _steer,
     "sum": _sum,
 }

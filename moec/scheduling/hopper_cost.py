@@ -50,8 +50,8 @@ def seconds(job: Job, structure: Structure, stage: str, tiling: Tiling) -> float
         return _combine(job, tiling)
     if stage == "outer":
         return _outer(job, tiling)
-    if stage == "sum":
-        return 0.0
+    if stage in ("steer", "sum"):
+        return 0.0  # small, and left in the order that they are listed
     return _logits(job, structure, tiling) if stage == "logits" else _experts(job, structure, stage, tiling)
 
 

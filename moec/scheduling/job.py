@@ -65,7 +65,7 @@ class Structure:
 
     def seen_by(self, stage: str) -> Structure:
         """Without what the stage does not depend on, so that its ranking is worked out once."""
-        if stage in ("up", "down", "combine", "outer", "sum"):
+        if stage in ("up", "down", "combine", "outer", "steer", "sum"):
             return replace(self, chunk=16, fuse_logits=False)
         return replace(self, height=0, family="decode" if self.family == "decode" else "tile")
 
