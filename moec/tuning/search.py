@@ -23,7 +23,8 @@ from moec.tuning.worker import JobError, Worker
 
 SET_UP_TIMEOUT, RUN_TIMEOUT = 600.0, 60.0
 _CONTENDS = 1.15  # a first time within this factor of the best enters the race
-_BETTER = 0.995  # a challenger must win by more than noise
+_BETTER = {"cuda": 0.995, "cpu": 0.975}  # a challenger must win by more than the device's noise
+_FINAL_ROUNDS = 12
 _SHARE = {"up": 4, "down": 4, "outer": 4, "logits": 2}  # of the candidates tried; other stages have 1
 
 Entrant = tuple[Candidate, float]  # with its latest time
@@ -197,12 +198,13 @@ class Search:
                 self.tally.dropped[str(error)] += 1
                 return incumbent
             incumbent, *rivals = zip(field, times, strict=True)
-            rivals = sorted(
-                (rival for rival in rivals if rival[1] < incumbent[1] / _BETTER), key=lambda rival: rival[1]
-            )
-            if not rivals or (len(rivals) == 1 and rounds > 3):
-                return rivals[0] if rivals and rivals[0][1] < _BETTER * incumbent[1] else incumbent
-            rivals, rounds = rivals[: -(-len(rivals) // 2)], min(2 * rounds, 12)
+            rivals = sorted((rival for rival in rivals if rival[1] < incumbent[1]), key=lambda rival: rival[1])
+            wins = bool(rivals) and rivals[0][1] < _BETTER[self.setting.target.device] * incumbent[1]
+            if not rivals or (len(rivals) == 1 and rounds > 3 and not wins):
+                return incumbent
+            if len(rivals) == 1 and rounds == _FINAL_ROUNDS:
+                return rivals[0]
+            rivals, rounds = rivals[: -(-len(rivals) // 2)], min(2 * rounds, _FINAL_ROUNDS)
 
 
 def _with(schedule: Schedule, tilings: dict[str, Tiling]) -> Schedule:
