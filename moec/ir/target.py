@@ -24,7 +24,6 @@ class Target:
     cache_bytes: int = 0  # last level
     bandwidth: float = 0.0  # bytes a second, in a large copy
     flops: float = 0.0  # a second, in a large bf16 product
-    launch_seconds: float = 0.0  # one empty kernel, in a CUDA graph
 
 
 def data_folder(name: str) -> Path:

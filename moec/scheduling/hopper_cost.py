@@ -16,7 +16,7 @@ NEVER = float("inf")  # the tiling would spill, or not fit
 CLOCK = 1.7e9
 REGISTERS, THREADS, BLOCKS = 65536, 2048, 32  # of one SM
 
-# In microseconds, unless the name says otherwise.
+# Estimates, in microseconds unless the name says otherwise.
 FIT = {
     "launch": 1.5,
     "memory_trip": 1.0,
