@@ -63,12 +63,15 @@ def _launch(job: Job, blocks: float, resident: int, latency: float, busy: float,
     return _fit("launch") + sum(time**power for time in times) ** (1 / power)
 
 
-def _resident(job: Job, tiling: Tiling, registers: float, shared: int = 0) -> int:
+def _resident(job: Job, tiling: Tiling, registers: float, shared: float = 0) -> int:
     threads = 32 * tiling.warps
     if registers > 240 or shared > job.target.shared_bytes:
         return 0
     fits = min(
-        BLOCKS, THREADS // threads, int(REGISTERS / (threads * registers)), job.target.shared_bytes // (shared + 1024)
+        BLOCKS,
+        THREADS // threads,
+        int(REGISTERS / (threads * registers)),
+        int(job.target.shared_bytes / (shared + 1024)),
     )
     return (tiling.resident or fits) if tiling.resident <= fits else 0
 
