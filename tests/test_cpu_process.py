@@ -55,14 +55,14 @@ def test_a_warm_start_imports_no_tvm_and_a_damaged_entry_is_rebuilt(cache):
 def test_it_runs_on_torchs_threads_and_after_a_fork(cache):
     script = """
     import signal
-    threads = lambda: len(os.listdir("/proc/self/task"))
+    threads = lambda: set(os.listdir("/proc/self/task"))  # by id, since a builder's thread may still be ending
     expected = op(**tensors)
     torch.set_num_threads(7)
     started = threads()  # torch starts a pool for its mobile kernels here
     same = torch.equal(op(**tensors), expected)
     team = threads() - started
     torch.ones(2**22).sum()
-    print(same, team, threads() - started, flush=True)
+    print(same, len(team), len(threads() - started), flush=True)
     if (child := os.fork()) == 0:
         signal.alarm(60)
         os._exit(0 if torch.equal(op(**tensors), expected) else 1)
