@@ -48,6 +48,9 @@ def seconds(job: Job, structure: Structure, stage: str, tiling: Tiling) -> float
         return _routing(job, structure, stage, tiling)
     if stage == "combine":
         return _combine(job, tiling)
+    if stage == "up" and tiling.split > 1:
+        # The down kernel then loads and finishes the parts, and may spill, so only measurement may choose this.
+        return _experts(job, structure, stage, tiling) * FIT["risk_factor"]
     if stage == "outer":
         return _outer(job, tiling)
     if stage in ("steer", "sum"):
