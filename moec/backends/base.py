@@ -30,16 +30,22 @@ class KernelReport:
     files: dict[str, bytes] = field(repr=False)  # source and binary, by suffix
 
 
-class Executable(Protocol):
-    """A tile program in a back end's own language."""
+class Built(Protocol):
+    """A program that needs no compiler any more. It is a frozen dataclass of plain values, which a bundle can store."""
+
+    def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
+        """How to run a call with this many tokens, and the bytes of scratch that it needs."""
+
+
+class Executable(Built, Protocol):
+    """A tile program in a back end's own language. It compiles what it needs on demand."""
 
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None: ...
 
     def build(self) -> None:
         """Compile whatever the cache lacks. Needs no device."""
 
-    def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
-        """How to run a call with this many tokens, and the bytes of scratch that it needs."""
+    def built(self) -> Built: ...
 
     def report(self, tokens: int) -> list[KernelReport]: ...
 

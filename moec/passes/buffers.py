@@ -17,19 +17,23 @@ class Placement:
     size: int
 
 
-def scratch_buffers(program: Program[TileKernel]) -> list[Buffer]:
-    written = {buffer for kernel in program.kernels for buffer in kernel.writes() if buffer.kind == "scratch"}
-    return sorted(written, key=lambda buffer: buffer.name)
+@dataclass(frozen=True)
+class Buffers:
+    """All the memory of a program."""
 
+    given: tuple[Buffer, ...]  # the inputs, then the outputs
+    scratch: tuple[Buffer, ...]
 
-def plan_buffers(
-    program: Program[TileKernel], scratch: list[Buffer], tokens: int
-) -> tuple[dict[Buffer, Placement], int]:
-    """Where each buffer lies in a call with this many tokens, and the bytes of scratch that the call needs."""
-    given = (*program.inputs, *program.outputs)
-    places = {buffer: Placement(n, 0, buffer.extent(tokens) * buffer.dtype.size) for n, buffer in enumerate(given)}
-    end = 0
-    for buffer in scratch:
-        places[buffer] = Placement(len(given), end, buffer.extent(tokens) * buffer.dtype.size)
-        end += -(-places[buffer].size // _ALIGNMENT) * _ALIGNMENT
-    return places, end
+    @staticmethod
+    def of(program: Program[TileKernel]) -> Buffers:
+        written = {buffer for kernel in program.kernels for buffer in kernel.writes() if buffer.kind == "scratch"}
+        return Buffers((*program.inputs, *program.outputs), tuple(sorted(written, key=lambda buffer: buffer.name)))
+
+    def place(self, tokens: int) -> tuple[dict[Buffer, Placement], int]:
+        """Where each buffer lies in a call with this many tokens, and the bytes of scratch that the call needs."""
+        places = {one: Placement(n, 0, one.extent(tokens) * one.dtype.size) for n, one in enumerate(self.given)}
+        end = 0
+        for buffer in self.scratch:
+            places[buffer] = Placement(len(self.given), end, buffer.extent(tokens) * buffer.dtype.size)
+            end += -(-places[buffer].size // _ALIGNMENT) * _ALIGNMENT
+        return places, end

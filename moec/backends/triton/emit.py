@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from moec.backends.gpu import Operand
 from moec.backends.launch import IntParam, Param, PointerParam, Source, TensorMapParam
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F32, DType
 from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, walk
 from moec.ir.graph import unique
-from moec.ir.kernel import TOKENS, Access, Buffer, Store, identity
+from moec.ir.kernel import TOKENS, Access, Store, identity
 from moec.ir.tile import Lane, lanes
 
 _INFIX = {
@@ -29,7 +30,6 @@ _FUNCTIONS = {
 _ACROSS = {"add": "tl.sum", "max": "tl.max", "min": "tl.min"}
 
 Shape = tuple[tuple[Lane, ...], ...]  # the lanes that each dimension of a Triton tensor runs over, slowest first
-Operand = Buffer | tuple[Buffer, t.Window] | None  # what a parameter stands for; None is the token count
 
 
 @dataclass(frozen=True)

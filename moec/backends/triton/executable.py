@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from moec.backends.base import KernelReport, Runner
-from moec.backends.cuda import Launcher
-from moec.backends.launch import Argument, Launch, Region, TensorMap
+from moec.backends.gpu import GpuProgram, Step
+from moec.backends.launch import Launch
 from moec.backends.triton.build import Binary, build_all
-from moec.backends.triton.emit import Operand, emit
+from moec.backends.triton.emit import emit
 from moec.errors import TargetError
-from moec.ir.expr import evaluate
-from moec.ir.kernel import TOKENS, Buffer, Program
+from moec.ir.kernel import Program
 from moec.ir.target import Target
 from moec.ir.tile import TileKernel
-from moec.passes.buffers import plan_buffers, scratch_buffers
+from moec.passes.buffers import Buffers
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
 class Executable:
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
         self.program, self.target, self.tf32 = program, target, tf32
-        self.scratch = scratch_buffers(program)
+        self.buffers = Buffers.of(program)
         emitted = [emit(kernel, tf32) for kernel in program.kernels]
         self.sources = [source for source, _ in emitted]
         self.operands = [operands for _, operands in emitted]
@@ -48,28 +46,19 @@ class Executable:
                 return self.binaries(audit)
         return binaries
 
+    def built(self) -> GpuProgram:
+        return self._described(tuple(self.binaries()))
+
+    def _described(self, binaries: tuple[Binary, ...] = ()) -> GpuProgram:
+        parts = zip(self.sources, self.program.kernels, self.operands, strict=True)
+        steps = tuple(Step(source, kernel.grid, tuple(operands)) for source, kernel, operands in parts)
+        return GpuProgram(self.buffers, steps, binaries)
+
     def launches(self, tokens: int) -> tuple[list[Launch], int]:
-        places, scratch_bytes = plan_buffers(self.program, self.scratch, tokens)
-        regions = {buffer: Region(place.slot, place.offset, place.size) for buffer, place in places.items()}
-
-        def argument(operand: Operand) -> Argument:
-            if operand is None:
-                return tokens
-            if isinstance(operand, Buffer):
-                return regions[operand]
-            buffer, window = operand
-            shape = tuple(evaluate(size, {TOKENS: tokens}) for size in window.shape)
-            return TensorMap(regions[buffer], window.start, shape, window.strides)
-
-        launches = [
-            Launch(source, evaluate(kernel.grid, {TOKENS: tokens}), tuple(map(argument, operands)))
-            for kernel, source, operands in zip(self.program.kernels, self.sources, self.operands, strict=True)
-        ]
-        return launches, scratch_bytes
+        return self._described().launches(tokens)
 
     def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
-        launches, scratch_bytes = self.launches(tokens)
-        return _simulated(launches) if simulate else _launched(launches, self.binaries(), device), scratch_bytes
+        return (self._described() if simulate else self.built()).runner(tokens, device, simulate)
 
     def report(self, tokens: int) -> list[KernelReport]:
         reports = []
@@ -84,25 +73,3 @@ class Executable:
             files = {".py": launch.source.text.encode(), ".cubin": binary.cubin}
             reports.append(KernelReport(binary.name, launch.blocks, facts, files))
         return reports
-
-
-def _launched(launches: list[Launch], binaries: list[Binary], device: torch.device) -> Runner:
-    import torch
-
-    # The public `current_stream` builds an object, which costs as much as a launch.
-    index, current_stream = device.index, torch._C._cuda_getCurrentRawStream
-    launcher = Launcher(launches, binaries, index)
-    return lambda tensors: launcher(list(map(torch.Tensor.data_ptr, tensors)), current_stream(index))
-
-
-def _simulated(launches: list[Launch]) -> Runner:
-    from moec.backends.triton.simulate import simulate
-
-    calls = 0
-
-    def run(tensors: Sequence[torch.Tensor]) -> None:
-        nonlocal calls
-        calls += 1  # each call runs its blocks in another order
-        simulate(launches, tensors, seed=calls)
-
-    return run
