@@ -14,8 +14,11 @@ class DType(StrEnum):
     """An element type. Members are listed in promotion order, and named as torch names them."""
 
     bool = "i1"
+    uint8 = "u8"
+    int16 = "i16"
     int32 = "i32"
     int64 = "i64"
+    float8_e4m3fn = "f8"
     float16 = "f16"
     bfloat16 = "bf16"
     float32 = "f32"
@@ -23,11 +26,16 @@ class DType(StrEnum):
     @property
     def size(self) -> int:
         """Bytes in one element."""
-        return max(1, int(self.value.lstrip("bfi")) // 8)
+        return max(1, int(self.value.lstrip("bfiu")) // 8)
 
     @property
     def floating(self) -> builtins.bool:
         return "f" in self.value
+
+    @property
+    def computes(self) -> builtins.bool:
+        """Whether a model may run in it."""
+        return self.floating and self.size > 1
 
     def to_torch(self) -> torch.dtype:
         import torch
@@ -39,7 +47,7 @@ class DType(StrEnum):
         return DType.__members__.get(str(dtype).removeprefix("torch."))
 
 
-BOOL, I32, I64, F16, BF16, F32 = DType
+BOOL, U8, I16, I32, I64, F8, F16, BF16, F32 = DType
 
 
 def promote(a: DType, b: DType) -> DType:

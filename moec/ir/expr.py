@@ -22,15 +22,18 @@ Operand: TypeAlias = "Expr | int | float"
 
 # The closed set of scalar operations. Each back end, and the interpreter, has one table that spells them.
 # `min` and `max` pass a NaN on. `floordiv` and `mod` are only given operands that are not negative.
+# `rshift` keeps the sign. `quotient` is a `div` that is correctly rounded, where a GPU's may be a bit or two off.
 MATH = ("exp", "log", "log1p", "sqrt", "tanh", "erf", "sigmoid")
 COMPARISONS = ("lt", "le", "eq", "ne")
 ARITY = {
     **dict.fromkeys((*MATH, "neg", "abs", "not", "cast", "bitcast"), 1),
     **dict.fromkeys((*COMPARISONS, "add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "and", "or", "xor"), 2),
+    **dict.fromkeys(("lshift", "rshift", "quotient"), 2),
     "where": 3,
 }
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in (*COMPARISONS, "add", "sub", "mul", "floordiv", "mod", "neg")},
+    **{op: getattr(operator, op) for op in ("lshift", "rshift")},
     "min": min,
     "max": max,
 }
@@ -133,6 +136,15 @@ class Expr(metaclass=_Interned):
     def __ge__(self, other: Operand) -> Expr:
         return call("le", other, self)
 
+    def __lshift__(self, other: Operand) -> Expr:
+        return call("lshift", self, other)
+
+    def __rlshift__(self, other: Operand) -> Expr:
+        return call("lshift", other, self)
+
+    def __rshift__(self, other: Operand) -> Expr:
+        return call("rshift", self, other)
+
     def __and__(self, other: Operand) -> Expr:
         return call("and", self, other)
 
@@ -214,9 +226,9 @@ def call(op: str, *operands: Operand) -> Expr:
     if condition and condition[0].dtype != BOOL:
         raise IRError("the condition of `where` must be a comparison")
     dtype = reduce(promote, (arg.dtype for arg in args))
-    if dtype.floating and op in ("and", "or", "xor", "not", "floordiv", "mod"):
+    if dtype.floating and op in ("and", "or", "xor", "not", "floordiv", "mod", "lshift", "rshift"):
         raise IRError(f"`{op}` does not take floating-point operands")
-    if dtype.floating or op in MATH or op == "div":
+    if dtype.floating or op in MATH or op in ("div", "quotient"):
         dtype = F32
     elif dtype == BOOL and op not in ("and", "or", "xor", "not", "where"):
         dtype = I32
@@ -245,7 +257,7 @@ def _fold(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     if None not in values and op in _ON_INTEGERS:
         result = const(_ON_INTEGERS[op](*values))
         return cast(result, I64) if dtype == I64 and op not in COMPARISONS else result
-    if op in ("add", "sub") and values[1] == 0:
+    if op in ("add", "sub", "lshift", "rshift") and values[1] == 0:
         return a
     if op == "add" and values[0] == 0:
         return b

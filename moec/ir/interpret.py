@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from moec.ir import graph as g
+from moec.ir.dtype import F32, I32
 from moec.ir.expr import Call, Const, Expr, Var, walk
+from moec.ir.formats import FORMATS
 
 _SCALAR: dict[str, Callable[..., Tensor]] = {
     **{
@@ -19,6 +21,9 @@ _SCALAR: dict[str, Callable[..., Tensor]] = {
     },
     **{op: getattr(torch, op) for op in ("lt", "le", "eq", "ne", "where")},
     **{op: getattr(torch, f"bitwise_{op}") for op in ("and", "or", "xor", "not")},
+    "lshift": torch.bitwise_left_shift,
+    "rshift": torch.bitwise_right_shift,
+    "quotient": torch.div,
     "floordiv": torch.floor_divide,
     "mod": torch.remainder,
     "min": torch.minimum,
@@ -131,14 +136,31 @@ def _outer(a: Tensor, b: Tensor | None = None) -> Tensor:
     return a.sum(0) if b is None else a.T @ b
 
 
-def scalar(expr: Expr, arguments: Mapping[Var, Tensor], dtype: torch.dtype) -> Tensor:
-    """A scalar expression, applied to whole tensors."""
+def dequantize(name: str, weight: Tensor, scale: Tensor) -> Tensor:
+    """Packed matrices [..., out, in] in fp32."""
+    form = FORMATS[name]
+    rows, columns = weight.shape[-2], weight.shape[-1] * form.per_byte
+    height, width = form.block_of(columns)
+    scale = scale if form.scale_dtype else scale.float()
+    scale = scale.repeat_interleave(height, -2)[..., :rows, :]
+    scale = scale.repeat_interleave(width // form.per_byte, -1)[..., : weight.shape[-1]]
+    variables = Var("word", form.dtype), Var("position", I32), Var("scale", form.scale_dtype or F32)
+    positions = torch.arange(form.per_byte, dtype=torch.int32, device=weight.device)
+    values = dict(zip(variables, (weight[..., None], positions, scale[..., None]), strict=True))
+    return scalar(form.decode(*variables), values, None).flatten(-2)
+
+
+def scalar(expr: Expr, arguments: Mapping[Var, Tensor], dtype: torch.dtype | None) -> Tensor:
+    """A scalar expression, applied to whole tensors. Without a `dtype`, each value has exactly its own."""
     values: dict[Expr, Tensor] = dict(arguments.items())
     device = next(iter(arguments.values())).device
     for node in walk(expr):
         wide = dtype if node.dtype.floating else torch.bool if node.dtype.name == "bool" else torch.int64
+        wide = wide if wide and dtype else node.dtype.to_torch()
         if isinstance(node, Const):
             values[node] = torch.full((), node.value, dtype=wide, device=device)
+        elif isinstance(node, Call) and node.op == "bitcast":
+            values[node] = values[node.args[0]].to(node.args[0].dtype.to_torch()).view(node.dtype.to_torch()).to(wide)
         elif isinstance(node, Call):
             args = [values[arg] for arg in node.args]
             values[node] = args[0].to(wide) if node.op == "cast" else _SCALAR[node.op](*args)

@@ -64,7 +64,7 @@ class MoE(nn.Module):
             raise InputError(f"MoE takes a LayerSpec, not {type(spec).__name__}; see LayerSpec.load")
         dtype = dtype or torch.get_default_dtype()
         model = DType.from_torch(dtype)
-        if model is None or not model.floating:
+        if model is None or not model.computes:
             raise InputError(f"dtype is {dtype}; moec computes in bfloat16, float16 or float32")
         if not isinstance(vocabulary, int) or vocabulary < 1:
             raise InputError(f"vocabulary must be a positive integer, not {vocabulary!r}")

@@ -109,7 +109,7 @@ def check_dtypes(graph: Graph, dtypes: Mapping[str, DType | None], names: Mappin
     """The model's dtype. `names` spells each tensor's dtype as the caller knows it."""
     lead = next(iter(dtypes))
     model = dtypes[lead]
-    if model is None or not model.floating:
+    if model is None or not model.computes:
         raise InputError(f"`{lead}` is {names[lead]}; moec computes in bfloat16, float16 or float32")
     for keyword, dtype in dtypes.items():
         element = supplied(graph, keyword)[0].type.element
@@ -119,7 +119,7 @@ def check_dtypes(graph: Graph, dtypes: Mapping[str, DType | None], names: Mappin
             )
         if element == "index" and dtype not in (I32, I64):
             raise InputError(f"`{keyword}` is {names[keyword]}, and must be int32 or int64")
-        if element == "f32" and not (dtype and dtype.floating):
+        if element == "f32" and not (dtype and dtype.computes):
             raise InputError(f"`{keyword}` is {names[keyword]}, and must be bfloat16, float16 or float32")
     return model
 

@@ -67,7 +67,7 @@ def _kind(op: CompiledLayer, entry: str, tensors: dict[str, Tensor]) -> call.Kin
 
 def _usual_kind(op: CompiledLayer, dtype: torch.dtype, device: torch.device | str | None) -> call.Kind:
     asked, model = op.definition, DType.from_torch(dtype)
-    if model is None or not model.floating:
+    if model is None or not model.computes:
         raise InputError(f"moec computes in bfloat16, float16 or float32, not {dtype}")
     if "hash_table" in asked.graph().inputs:
         raise InputError("kernels depend on the size of `hash_table`, so pass warmup the tensors of one call")

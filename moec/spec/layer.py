@@ -10,8 +10,9 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from moec.errors import SpecError
-from moec.ir.dtype import F32
+from moec.ir.dtype import F8, F32
 from moec.ir.expr import Expr, Var, walk
+from moec.ir.formats import FORMATS
 from moec.spec import checks, families, sources
 from moec.spec.expression import parse
 
@@ -29,7 +30,14 @@ _RANGES = {
     "shared": (0, MAX_WIDTH),
     "identity_experts": (0, MAX_CHOICES),
 }
-_OPTIONS = {"select": ("scores", "logits", "hash"), "epsilon_mode": ("add", "floor"), "weight_on": ("output", "input")}
+_OPTIONS = {
+    "select": ("scores", "logits", "hash"),
+    "epsilon_mode": ("add", "floor"),
+    "weight_on": ("output", "input"),
+    "weights": ("model", *FORMATS),
+    "shared_weights": ("model", *FORMATS),
+    "activations": ("model", "fp8"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,9 @@ class LayerSpec:
     shared_activation: str | None = None  # None: the same as `activation`
     identity_experts: int = 0  # further choices for the router, which return their input
     router_input: bool = False  # the router reads a tensor of its own
+    weights: str = "model"  # the format of the routed experts' packed weights; "model" is none
+    shared_weights: str = "model"
+    activations: Literal["model", "fp8"] = "model"  # "fp8": on Hopper, FP8 weights take FP8 products
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -74,6 +85,7 @@ class LayerSpec:
         if self.groups is not None:
             object.__setattr__(self, "groups", self._checked_groups())
         self._check_experts()
+        self._check_formats()
 
     def _check_router(self) -> None:
         if self.choices > MAX_CHOICES:
@@ -109,6 +121,30 @@ class LayerSpec:
         for name, text in (("activation", self.activation), ("shared_activation", self._shared_text)):
             if "u" not in _variables(name, checks.string(name, text), ("g", "u")):
                 raise SpecError(f"{name} {checks.show(text)} must use `u`, as in 'silu(g) * u' or 'relu(u)'")
+
+    def _check_formats(self) -> None:
+        if not self.shared:
+            object.__setattr__(self, "shared_weights", "model")
+        for name, inner in ((self.weights, "intermediate"), (self.shared_weights, "shared")):
+            for size in ("hidden", inner) if name in FORMATS and FORMATS[name].per_byte > 1 else ():
+                if getattr(self, size) % (group := FORMATS[name].block[1]):
+                    raise SpecError(
+                        f"{name} packs groups of {group}, which do not divide {size}, {getattr(self, size)}"
+                    )
+        if self.activations == "fp8" and not (_is_fp8(self.weights) or _is_fp8(self.shared_weights)):
+            raise SpecError('activations="fp8" needs FP8 weights; `spec.quantized(format)` changes them together')
+
+    @property
+    def scales(self) -> tuple[str, ...]:
+        """The keywords that packed weights add to a call."""
+        routed = ["gate_up" if self.gated else "up", "down"] * (self.weights != "model")
+        shared = ["shared_gate_up" if self.shared_gated else "shared_up", "shared_down"]
+        return tuple(f"{name}_scale" for name in routed + shared * (self.shared_weights != "model"))
+
+    def quantized(self, weights: str, activations: str | None = None) -> LayerSpec:
+        """With every expert in this format, or unquantised for "model". FP8 keeps the spec's kind of products."""
+        activations = activations or (self.activations if _is_fp8(weights) else "model")
+        return self.replace(weights=weights, shared_weights=weights, activations=activations)
 
     @property
     def choices(self) -> int:
@@ -199,6 +235,10 @@ class LayerSpec:
         if missing:
             raise SpecError(f"the spec lacks {', '.join(missing)}")
         return cls(**values)
+
+
+def _is_fp8(name: str) -> bool:
+    return name in FORMATS and FORMATS[name].dtype == F8
 
 
 @lru_cache(maxsize=256)

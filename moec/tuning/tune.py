@@ -65,7 +65,7 @@ def tune(
     end = time.monotonic() + budget * _SEARCHING
     definition = replace((layer if isinstance(layer, CompiledLayer) else compile(layer)).definition, schedule=None)
     model = DType.from_torch(dtype)
-    if model is None or not model.floating:
+    if model is None or not model.computes:
         raise InputError(f"moec computes in bfloat16, float16 or float32, not {dtype}")
     if not 0 < budget <= 86400:
         raise InputError(f"the budget is {budget} seconds, and must be above 0 and at most a day")

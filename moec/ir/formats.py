@@ -1,0 +1,74 @@
+"""The formats that weights are packed in, each with the one expression that decodes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from moec.ir.dtype import F8, F16, F32, I16, I32, U8, DType
+from moec.ir.expr import Expr, bitcast, cast, equal, maximum, where
+
+FP8_MAX = 448.0
+
+
+@dataclass(frozen=True)
+class Format:
+    """A matrix [out, in] is stored as codes, packed along `in`, and one scale for each block."""
+
+    name: str
+    dtype: DType
+    per_byte: int
+    block: tuple[int, int | None]  # rows and columns; None is the whole row
+    # A code's value, from the little-endian word that holds it and its position there.
+    value: Callable[[Expr, Expr], Expr]
+    scale_dtype: DType | None = None  # None: any floating-point type
+
+    def stored_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return rows, columns // self.per_byte
+
+    def block_of(self, columns: int) -> tuple[int, int]:
+        return self.block[0], self.block[1] or columns
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        height, width = self.block_of(columns)
+        return -(-rows // height), -(-columns // width)
+
+    def decode(self, word: Expr, position: Expr, scale: Expr) -> Expr:
+        """One weight, in fp32."""
+        return self.value(word, position) * (_e8m0(scale) if self.scale_dtype == U8 else cast(scale, F32))
+
+
+def _e4m3(word: Expr, position: Expr) -> Expr:
+    return cast(word, F32)
+
+
+def _e2m1(word: Expr, position: Expr) -> Expr:
+    # With its sign and its other three bits in an fp16's places, a code reads as its value over 2¹⁴, subnormals too.
+    spread = (cast(word, I32) << (28 - 4 * position)) >> 19
+    return cast(bitcast(cast(spread & 0x8E00, I16), F16), F32) * 2.0**14
+
+
+def _int4(word: Expr, position: Expr) -> Expr:
+    # Under the right exponent a code is a float's units where it lies, which spares a shift and a conversion.
+    half, place = cast(word, I32) >> position // 4 * 16, position % 4 * 4
+    exponent = (150 - place) << 23
+    return bitcast(half & (15 << place) | exponent, F32) - bitcast(8 << place | exponent, F32)
+
+
+def _e8m0(code: Expr) -> Expr:
+    # Code 0 is 2⁻¹²⁷, a subnormal, and 255 is NaN.
+    code = cast(code, I32)
+    return bitcast(where(equal(code, 255), 0x7FC00000, maximum(code << 23, 1 << 22)), F32)
+
+
+FORMATS = {
+    one.name: one
+    for one in (
+        Format("fp8", F8, 1, (128, 128), _e4m3),
+        Format("fp8_64", F8, 1, (64, 64), _e4m3),
+        Format("fp8_32", F8, 1, (32, 32), _e4m3),
+        Format("fp8_channel", F8, 1, (1, None), _e4m3),
+        Format("mxfp4", U8, 2, (1, 32), _e2m1, U8),
+        Format("int4", U8, 2, (1, 32), _int4),
+    )
+}
