@@ -9,9 +9,18 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
 
 from moec.backends import libcuda
-from moec.backends.launch import IntParam, Launch, PointerParam, Region, TensorMap, TensorMapParam
+from moec.backends.launch import (
+    SCRATCH_POINTERS,
+    Binary,
+    IntParam,
+    Launch,
+    MapFormat,
+    PointerParam,
+    Region,
+    TensorMap,
+    TensorMapParam,
+)
 from moec.backends.libcuda import TENSOR_MAP_BYTES, LaunchAttribute, LaunchConfig
-from moec.backends.triton.build import SCRATCH_POINTERS, Binary, MapFormat
 from moec.errors import TargetError
 
 ADDRESSES_KEPT = 512  # encodings kept for each tensor map: all of a model's layers may share one launcher
@@ -77,7 +86,7 @@ class Launcher:
     def _place(self, launch: Launch, binary: Binary) -> list[_Cell]:
         """Give each of the entry point's parameters a cell."""
         cells = []
-        formats = iter(binary.maps)
+        formats, triton = iter(binary.maps), binary.backend == "triton"
         for param, argument in zip(launch.source.params, launch.args, strict=True):
             match param, argument:
                 case IntParam(), int(value) if -(2**31) <= value < 2**31:
@@ -87,10 +96,10 @@ class Launcher:
                 case TensorMapParam(box=box), TensorMap(shape=shape, strides=strides) as view if (
                     len(box) == len(shape) == len(strides) and strides[-1] == 1 and max(shape) < 2**31
                 ):
-                    cells += [self._map(view, next(formats)), *map(self._constant, (*shape, *strides))]
+                    cells += [self._map(view, next(formats)), *map(self._constant, (*shape, *strides) * triton)]
                 case _:
                     raise TargetError(f"{binary.name}: {argument} does not fit {param}")
-        scratch = [self._constant(0)] * SCRATCH_POINTERS
+        scratch = [self._constant(0)] * SCRATCH_POINTERS * triton
         if len(cells + scratch) != len(binary.param_bytes):
             raise TargetError(f"{binary.name} was not built from the source of launch {launch.source.name}")
         return cells + scratch

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from moec.backends.base import Runner
 from moec.backends.cuda import Launcher
-from moec.backends.launch import Argument, Launch, Region, Source, TensorMap
-from moec.backends.triton.build import Binary
+from moec.backends.launch import Argument, Binary, Launch, Region, Source, TensorMap
 from moec.ir.expr import Expr, evaluate
 from moec.ir.kernel import TOKENS, Buffer
 from moec.ir.tile import Window

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from moec.ir.dtype import DType
+
+if TYPE_CHECKING:
+    from moec.backends.triton.audit import Audit
+
+WARP_THREADS = 32
+SCRATCH_POINTERS = 2  # Triton appends these to every kernel, for device-made descriptors and for its profiler
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ Param = PointerParam | IntParam | TensorMapParam
 
 @dataclass(frozen=True)
 class Source:
-    """A generated module that defines one `@triton.jit` function, and the options to build it with."""
+    """One generated kernel, as a Triton module or as TVM's CUDA C, and the options to build it with."""
 
     name: str
     text: str
@@ -44,6 +51,44 @@ class Source:
     stages: int
     dependent: bool = False  # launched with programmatic stream serialisation; the kernel calls `gdc_wait`
     registers: int | None = None  # the most that a thread may have
+    backend: str = "triton"
+    shared: int = 0  # bytes of dynamic shared memory, where the source lays it out itself
+
+
+@dataclass(frozen=True)
+class MapFormat:
+    """The part of a tensor map that the compiler chose."""
+
+    element_type: int  # a CUtensorMapDataType
+    element_bytes: int
+    swizzle: int  # a CUtensorMapSwizzle
+    box: tuple[int, ...]  # of one copy, outermost first; smaller than the kernel's box if that takes several
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A built kernel. It takes a pointer as 8 bytes, an integer as 4, and a tensor map as its 128 bytes.
+
+    Triton's also take 4 bytes for each extent and 8 for each stride after a map, and `SCRATCH_POINTERS` nulls last.
+    """
+
+    name: str  # of the entry point
+    cubin: bytes = field(repr=False)
+    shared: int  # bytes of dynamic shared memory
+    threads: int
+    maps: tuple[MapFormat, ...]  # one for each tensor map parameter
+    param_bytes: tuple[int, ...]  # the size of each of the entry point's parameters
+    ttgir: str = field(default="", repr=False)
+    backend: str = "triton"
+    ring: int = 0  # slots in a TVM kernel's ring of operands
+    log: str = field(default="", repr=False)  # the assembler's warnings about a TVM kernel
+
+    @property
+    def audit(self) -> Audit:
+        """Made on first use: disassembly takes half as long as the build, and a launch needs none."""
+        from moec.backends.triton.audit import audit_binary
+
+        return audit_binary(self)
 
 
 @dataclass(frozen=True)

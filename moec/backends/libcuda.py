@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from moec.errors import TargetError
 
 if TYPE_CHECKING:
-    from moec.backends.triton.build import Binary, MapFormat
+    from moec.backends.launch import Binary, MapFormat
 
 LIBRARY = "libcuda.so.1"  # read whenever a device is opened, so that a test can name a mock
 

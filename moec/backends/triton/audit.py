@@ -17,7 +17,7 @@ from moec.backends.cache import cached
 from moec.backends.triton.frontend import LANGUAGE_LOCK
 
 if TYPE_CHECKING:
-    from moec.backends.triton.build import Binary
+    from moec.backends.launch import Binary
 
 SPILL_FREE_STACK = 32
 PIPELINE_BUFFERS = 3

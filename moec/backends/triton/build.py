@@ -11,55 +11,27 @@ import re
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from moec.backends.cache import cached
-from moec.backends.launch import IntParam, Param, PointerParam, Source, TensorMapParam
+from moec.backends.launch import (
+    SCRATCH_POINTERS,
+    WARP_THREADS,
+    Binary,
+    IntParam,
+    MapFormat,
+    Param,
+    PointerParam,
+    Source,
+    TensorMapParam,
+)
 from moec.backends.libcuda import TENSOR_MAP_BYTES
-from moec.backends.triton.audit import Audit, audit_binary
 from moec.backends.triton.frontend import LANGUAGE_LOCK, TYPE_NAMES, load_kernel
 from moec.errors import TargetError
 
-WARP_THREADS = 32
-SCRATCH_POINTERS = 2  # Triton appends these to every kernel, for device-made descriptors and for its profiler
-
 # Triton reports element types in the device's numbering, which differs from CUtensorMapDataType for these.
 _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
-
-
-@dataclass(frozen=True)
-class MapFormat:
-    """The part of a tensor map that the compiler chose."""
-
-    element_type: int  # a CUtensorMapDataType
-    element_bytes: int
-    swizzle: int  # a CUtensorMapSwizzle
-    box: tuple[int, ...]  # of one copy, outermost first; smaller than the kernel's box if that takes several
-
-
-@dataclass(frozen=True)
-class Binary:
-    """A built kernel.
-
-    It takes a pointer as 8 bytes, an integer as 4, and a tensor map as its 128 bytes, then 4 for each extent, then 8
-    for each stride. `SCRATCH_POINTERS` null pointers come last.
-    """
-
-    name: str  # of the entry point
-    cubin: bytes = field(repr=False)
-    shared: int  # bytes of dynamic shared memory
-    threads: int
-    maps: tuple[MapFormat, ...]  # one for each tensor map parameter
-    param_bytes: tuple[int, ...]  # the size of each of the entry point's parameters
-    ttgir: str = field(repr=False)
-
-    @property
-    def audit(self) -> Audit:
-        """Made on first use: disassembly takes half as long as the build, and a launch needs none."""
-        return audit_binary(self)
-
 
 _built: dict[Source, Binary] = {}
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from moec.backends.base import KernelReport, Runner
 from moec.backends.gpu import GpuProgram, Step
-from moec.backends.launch import Launch
-from moec.backends.triton.build import Binary, build_all
+from moec.backends.launch import Binary, Launch
+from moec.backends.triton.build import build_all
 from moec.backends.triton.emit import emit
 from moec.errors import TargetError
 from moec.ir.kernel import Program
