@@ -28,9 +28,13 @@ if TYPE_CHECKING:
     from moec.nn.routers import NoisyMoE as NoisyMoE
     from moec.nn.routers import SwitchMoE as SwitchMoE
     from moec.runtime.compiled import compile as compile
+    from moec.runtime.export import export as export
+    from moec.runtime.export import load as load
     from moec.runtime.warmup import warmup as warmup
     from moec.spec import LayerSpec as LayerSpec
     from moec.tuning.tune import tune as tune
+
+__version__ = "0.1.0"
 
 # Imported on first use: torch takes seconds to load, and the command line often does without it.
 _HOMES = {
@@ -46,6 +50,8 @@ _HOMES = {
     "compile": "moec.runtime.compiled",
     "count_load": "moec.nn.load",
     "expert_load": "moec.nn.balance",
+    "export": "moec.runtime.export",
+    "load": "moec.runtime.export",
     "patch": "moec.integrations.transformers.patch",
     "routing_agreement": "moec.nn.load",
     "scale_losses": "moec.nn.balance",
@@ -72,3 +78,5 @@ def __dir__() -> list[str]:
 
 
 _when_imported("transformers.modeling_utils", _register)
+# `torch.export.load` looks a program's ops up by name, so they have to be registered by then.
+_when_imported("torch._export.serde.serialize", lambda _: importlib.import_module("moec.runtime.ops"))

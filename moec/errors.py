@@ -21,5 +21,9 @@ class TargetError(MoecError, RuntimeError):
     """A device, toolchain or schedule that cannot build or run the kernels."""
 
 
+class BundleError(MoecError, RuntimeError):
+    """A bundle that is damaged, is for another machine or release, or has no kernel for a call."""
+
+
 class SimulationError(MoecError, RuntimeError):
     """A simulated kernel did something that would be undefined on a GPU."""

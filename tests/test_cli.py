@@ -80,7 +80,7 @@ def test_a_graph_compiles_and_prints_its_levels(moec):
 
 def test_out_holds_one_runs_files_beside_the_users(moec):
     folder = Path("new/[red]kernels")
-    assert moec(*COMPILE, 13, "--out", folder)[1].endswith(f"files to {folder}\n")
+    assert moec(*COMPILE, 13, "--min-tokens", 13, "--out", folder)[1].endswith(f"files to {folder}\n")
     (folder / "mine.py").write_text("mine")
     result = json.loads(moec(*COMPILE, 1, "--out", folder, "--json")[1])
     assert {str(path) for path in folder.glob("[!.]*")} == {*result["files"], str(folder / "mine.py")}
@@ -98,7 +98,7 @@ def test_out_never_destroys_a_users_file(moec, tokens, forget, message):
     if forget:
         next(Path("out").glob(".*")).unlink()
     before = {path: path.read_bytes() for path in Path("out").iterdir()}
-    status, _, err = moec(*COMPILE, tokens, "--out", "out")
+    status, _, err = moec(*COMPILE, tokens, "--min-tokens", tokens, "--out", "out")
     assert status == 1 and message in err
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
 
@@ -121,6 +121,9 @@ def test_out_never_destroys_a_users_file(moec, tokens, forget, message):
         (["compile", "small.toml", "--dtype", "fp8"], "unknown dtype 'fp8'"),
         ([*COMPILE, "1", "--out", "small.toml"], "is not a folder"),
         ([*COMPILE, "1", "--out", "small.toml/below"], "Not a directory"),
+        ([*COMPILE, "1", "--entry", "experts"], "need --out"),
+        ([*COMPILE, "1", "--out", "out", "--entry", "expert"], "unknown entry point 'expert'"),
+        ([*COMPILE, "1", "--out", "out", "--min-tokens", "2"], "is above the greatest"),
         (["compile", "broken.mlir"], "broken.mlir: line 2: "),
         (["check", "renamed.mlir"], "input must be %x"),
         (["compile", "binary.mlir"], "not UTF-8"),

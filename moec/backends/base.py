@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import importlib.metadata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -20,6 +22,7 @@ Runner = Callable[[Sequence["torch.Tensor"]], None]
 
 # The module that defines `Executable` for each back end and kind of device.
 _BACKENDS = {("triton", "cuda"): "moec.backends.triton.executable", ("tvm", "cpu"): "moec.backends.tvm.executable"}
+_PACKAGES = {"triton": "triton", "tvm": "apache-tvm"}
 
 
 @dataclass(frozen=True)
@@ -56,3 +59,12 @@ def executable_type(backend: str, target: Target) -> type[Executable]:
         known = ", ".join(other for other, device in _BACKENDS if device == target.device)
         raise TargetError(f"the target {target.name} has no back end {backend!r}; it has {known}")
     return importlib.import_module(_BACKENDS[name, target.device]).Executable
+
+
+@functools.cache
+def compiler_release(backend: str) -> str:
+    """Such as "triton 3.6.0". This does not import it."""
+    try:
+        return f"{backend} {importlib.metadata.version(_PACKAGES[backend])}"
+    except importlib.metadata.PackageNotFoundError:
+        raise TargetError(f"building for the back end {backend} needs it: pip install {_PACKAGES[backend]}") from None

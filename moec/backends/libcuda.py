@@ -158,6 +158,15 @@ class Device:
         return encoded.raw
 
 
+def driver_release() -> int | None:
+    """The major number of the newest CUDA that the driver serves, if there is one. This does not start CUDA."""
+    try:
+        driver, version = ctypes.CDLL(LIBRARY), c_int()
+    except OSError:
+        return None
+    return None if driver.cuDriverGetVersion(byref(version)) else version.value // 1000
+
+
 _open = functools.cache(Device)
 _opening = threading.Lock()
 

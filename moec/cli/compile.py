@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,8 +13,6 @@ from moec.errors import InputError
 
 if TYPE_CHECKING:
     from moec.backends.base import KernelReport
-
-MANIFEST = ".moec-files.json"  # the checksum of each file that the last run wrote
 
 _SHOWN_LEVELS = {"simplify": "graph", "fuse": "kernel"}
 # The table's columns, by the fact that each shows. --json has every fact.
@@ -41,8 +37,18 @@ def compile(
     dtype: common.DTypeName = "bf16",
     backward: common.Backward = False,
     out: Annotated[
-        Path | None, typer.Option("--out", metavar="DIR", help="Write each launch's source and binary here.")
+        Path | None, typer.Option("--out", metavar="DIR", help="Write a bundle, and each launch's source and binary.")
     ] = None,
+    min_tokens: Annotated[
+        int, typer.Option("--min-tokens", metavar="N", min=1, help="The bundle has kernels from here up to --tokens.")
+    ] = 1,
+    entries: Annotated[
+        list[str] | None,
+        typer.Option("--entry", metavar="NAME", help="A further entry point for the bundle; may be repeated."),
+    ] = None,
+    vocabulary: Annotated[
+        int, typer.Option("--vocabulary", metavar="N", min=1, max=2**24, help="Rows of a hash-routed layer's table.")
+    ] = 2**17,
     print_ir: Annotated[bool, typer.Option("--print-ir", help="Also print the three levels of IR.")] = False,
     as_json: common.Json = False,
 ) -> None:
@@ -54,11 +60,19 @@ def compile(
     from moec.ir.text import to_text
     from moec.runtime.definition import Definition
     from moec.runtime.entry import full_backward
+    from moec.runtime.folder import prepare, replace_files
     from moec.runtime.layout import usual_layouts
     from moec.scheduling.shape import bucket
 
     definition, model = Definition(common.load_layer(spec, layer), backend=backend), common.load_dtype(dtype)
     chosen = (common.local_gpu() or load_target(common.DEFAULT_GPU)) if target == "auto" else load_target(target)
+    if chosen.device == "cpu":
+        chosen = common.where(chosen.name, backend)[0]  # this very CPU, whose tuned schedules count
+    if out is not None:
+        out = out.expanduser()
+        prepare(out)
+    elif entries or min_tokens > 1:
+        raise InputError("--entry and --min-tokens describe a bundle, so they need --out")
     levels: dict[str, Any] = {}
 
     def observe(name: str, ir: Any) -> None:
@@ -67,7 +81,8 @@ def compile(
 
     most = bucket(tokens)
     entry = full_backward(definition.graph(), model) if backward else "forward"
-    plan = definition.plan(entry, usual_layouts(definition.graph(entry), model), chosen, most, observe=observe)
+    layouts = usual_layouts(definition.graph(entry), model, vocabulary)
+    plan = definition.plan(entry, layouts, chosen, most, observe=observe)
     reports = plan.executable.report(min(tokens, most))
     result: dict[str, Any] = {
         "spec": spec,
@@ -81,7 +96,18 @@ def compile(
         "kernels": [{"name": report.name, "blocks": report.blocks, **report.facts} for report in reports],
     }
     if out is not None:
-        result["files"] = _write(out.expanduser(), reports)
+        from moec.runtime.compiled import CompiledLayer
+        from moec.runtime.export import bundle_files
+        from moec.runtime.kinds import examples
+
+        calls = examples(CompiledLayer(definition), {}, model.to_torch(), vocabulary)
+        files = {
+            f"{position}_{report.name}{suffix}": data
+            for position, report in enumerate(reports, 1)
+            for suffix, data in report.files.items()
+        }
+        files |= bundle_files(calls, chosen, min_tokens, tokens, entries or (), backward)
+        result["files"] = list(map(str, replace_files(out, files)))
     if print_ir:
         result["ir"] = {level: to_text(ir) for level, ir in levels.items()}
     common.print_json(result) if as_json else _show(result, reports)
@@ -106,39 +132,3 @@ def _show(result: dict[str, Any], reports: list[KernelReport]) -> None:
     )
     if "files" in result:
         print(f"\nWrote {len(result['files'])} files to {Path(result['files'][0]).parent}")
-
-
-def _write(folder: Path, reports: list[KernelReport]) -> list[str]:
-    """Replace the last run's files. One that moec did not write, or that has been edited since, is never lost."""
-    files = {
-        f"{position}_{report.name}{suffix}": data
-        for position, report in enumerate(reports, 1)
-        for suffix, data in report.files.items()
-    }
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is not a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    recorded = _recorded(folder / MANIFEST)
-    earlier = [path for path in sorted(folder.iterdir()) if path.name in files or path.name in recorded]
-    for path in earlier:
-        found = _checksum(path.read_bytes()) if path.is_file() else None
-        if found is None or found not in (recorded.get(path.name), _checksum(files.get(path.name, b""))):
-            why = "has changed since moec wrote it" if path.name in recorded else "was not written by moec"
-            raise InputError(f"{path} {why}; move it, or give --out another folder")
-    for path in earlier:
-        path.unlink()
-    (folder / MANIFEST).write_text(json.dumps({name: _checksum(data) for name, data in files.items()}, indent=2))
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
-    return [str(folder / name) for name in files]
-
-
-def _recorded(manifest: Path) -> dict[str, str]:
-    try:
-        return dict(json.loads(manifest.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return {}
-
-
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

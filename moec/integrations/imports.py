@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+def when_imported(name: str, action: Callable[[ModuleType], object]) -> None:
     if name in sys.modules:
         action(sys.modules[name])
     else:
@@ -20,7 +20,7 @@ def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
 class _Finder:
     """Lets the other finders locate the module, and adds the action to its loading."""
 
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
         self.name, self.action, self.searching = name, action, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -37,7 +37,7 @@ class _Finder:
 
 
 class _Loader:
-    def __init__(self, loader: Any, action: Callable[[ModuleType], None]) -> None:
+    def __init__(self, loader: Any, action: Callable[[ModuleType], object]) -> None:
         self.loader, self.action = loader, action
 
     def __getattr__(self, name: str) -> Any:

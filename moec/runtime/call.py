@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moec.backends.base import Executable
+from moec.backends.base import Built
 from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import ROW, Graph
 from moec.ir.target import Target
 from moec.passes.lower import storage_type
-from moec.runtime import layout
+from moec.runtime import bundle, layout
 from moec.runtime.definition import Plan, decode
 from moec.runtime.devices import resolve_target
 from moec.runtime.entry import Entry
@@ -143,10 +143,10 @@ class Kind:
     tf32: bool
 
 
-def kind_of(definition: str, signature: str, tensors: Sequence[Tensor]) -> Kind:
+def kind_of(definition: str, signature: str, tensors: Sequence[Tensor], target: Target | None = None) -> Kind:
     entry, *names = signature.split()
     asked = decode(definition)
-    graph, target = asked.graph(entry, names), resolve_target(asked.target, tensors[0].device, asked.simulate)
+    graph, target = asked.graph(entry, names), target or resolve_target(asked.target, tensors[0].device, asked.simulate)
     layouts = _layouts(graph, {name: _rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)})
     return Kind(definition, entry, tuple(layouts.items()), target, tensors[0].dtype == torch.float32 and allows_tf32())
 
@@ -154,6 +154,12 @@ def kind_of(definition: str, signature: str, tensors: Sequence[Tensor]) -> Kind:
 @lru_cache(1024)
 def cached_plan(kind: Kind, max_tokens: int) -> Plan:
     return decode(kind.definition).plan(kind.entry, dict(kind.layouts), kind.target, max_tokens, kind.tf32)
+
+
+def kernels_for(kind: Kind, max_tokens: int) -> Plan | bundle.Variant:
+    """Those of a loaded bundle, or else a plan that builds its own."""
+    loaded = bundle.find(decode(kind.definition), kind.target, kind.entry, kind.layouts, kind.tf32, max_tokens)
+    return loaded or cached_plan(kind, max_tokens)
 
 
 def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call:
@@ -167,13 +173,13 @@ def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call
     most = asked.bucket(tokens, entry)
     if tokens > most or any(copies):
         return lambda tensors: _in_slices(definition, signature, tensors, results, most)
-    plan = cached_plan(kind_of(definition, signature, tensors), most)
+    plan = kernels_for(kind_of(definition, signature, tensors), most)
     order = [names.index(keyword) for keyword in plan.keywords]
     return bind(plan.executable, order, results, tokens, device, asked.simulate)
 
 
 def bind(
-    executable: Executable,
+    executable: Built,
     order: Sequence[Any],
     results: Results,
     tokens: int,

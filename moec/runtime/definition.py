@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -47,6 +47,7 @@ class Definition:
     schedule: Schedule | None = None  # None: the best known for each bucket
     recompute: bool = False
     batch_invariant: bool = False
+    bundle: Sequence[str] = ()  # the digest and the folder of a bundle, if the op may run no other kernels
 
     def encode(self) -> str:
         """All of it as text. The torch op takes this, so a traced program means the same in any process."""
@@ -58,10 +59,8 @@ class Definition:
             defaults = LayerSpec.__dataclass_fields__
             layer = {key: value for key, value in self.layer.to_dict().items() if value != defaults[key].default}
         schedule = self.schedule and self.schedule.to_dict()
-        return json.dumps(
-            [layer, self.target, self.backend, self.simulate, schedule, self.recompute, self.batch_invariant],
-            separators=(",", ":"),
-        )
+        options = [self.recompute, self.batch_invariant, self.bundle]
+        return json.dumps([layer, self.target, self.backend, self.simulate, schedule, *options], separators=(",", ":"))
 
     def graph(self, entry: str = "forward", given: Collection[str] = ()) -> Graph:
         """`entry` is an `Entry`, as text. `given` holds the call's keywords."""

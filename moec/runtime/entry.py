@@ -63,7 +63,7 @@ def full_backward(graph: Graph, dtype: DType) -> str:
     gradients = derivative(graph).gradients
     names = {keyword: gradients.get(supplied(graph, keyword)[0].name) for keyword in keywords(graph)}
     wanted = [keyword for keyword, gradient in names.items() if gradient and not isinstance(gradient, g.Input)]
-    return str(Entry("forward", "backward", tuple((keyword, dtype) for keyword in wanted)))
+    return str(Entry("forward", "backward", tuple((keyword, dtype) for keyword in sorted(wanted))))
 
 
 def gradient_homes(graph: Graph, entry: Entry) -> dict[str, Home]:

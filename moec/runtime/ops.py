@@ -18,7 +18,8 @@ from moec.runtime.entry import Entry, derivative
 _library = torch.library.Library("moec", "DEF")
 
 
-def _fake(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+def unwritten(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A call's results as tracing sees them: shapes and dtypes, with no values."""
     return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in output_types(definition, signature, tensors)]
 
 
@@ -27,7 +28,7 @@ def _fake(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Te
 for _name in ("infer", "forward", "backward"):
     _library.define(f"{_name}(str definition, str signature, Tensor[] tensors) -> Tensor[]")
     _library.impl(_name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"moec::{_name}", _fake, lib=_library)
+    torch.library.register_fake(f"moec::{_name}", unwritten, lib=_library)
 
 infer, forward, backward = torch.ops.moec.infer.default, torch.ops.moec.forward.default, torch.ops.moec.backward.default
 
@@ -69,6 +70,7 @@ def _differentiate(ctx: Any, seeds: list[Tensor | None]) -> tuple[None, None, li
         elif gradient is not None:
             wanted.append((keyword, DType[str(dtype).removeprefix("torch.")]))
     if wanted:
+        wanted.sort()  # so that the order of a call's keywords does not choose its kernels
         entry = Entry(ctx.entry.name, "backward", tuple(wanted))
         if any(name in found.saved and name not in known for name in _graph(ctx, entry).inputs):
             redo = Entry(entry.name, "redo")

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 import os
 import re
 import tempfile
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from moec.backends.base import compiler_release
 from moec.errors import InputError, IRError
 from moec.ir.schedule import Schedule, Tiling
 from moec.ir.target import Target
@@ -20,7 +19,6 @@ from moec.scheduling.shape import Shape
 FORMAT_VERSION = 1
 KERNEL_VERSION = 1  # raise this when a change to the passes makes old timings meaningless
 MAX_FILE_BYTES = 2**20
-_PACKAGES = {"triton": "triton", "tvm": "apache-tvm"}
 _LAYER_FIELDS = ("family", "chunk", "fuse_logits", "dependent")
 
 
@@ -55,10 +53,9 @@ class Record:
     kernel_seconds: dict[str, float] = field(default_factory=dict)  # from the layer's start to the end of that stage
 
 
-@cache
 def _toolchain(backend: str) -> str:
-    release = importlib.metadata.version(_PACKAGES[backend]).split(".")[:2]
-    return f"{backend} {'.'.join(release)}"
+    """Without its patch number."""
+    return ".".join(compiler_release(backend).split(".")[:2])
 
 
 def user_folder() -> Path:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import functools
-import importlib.metadata
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from moec.backends.base import compiler_release
 from moec.backends.cache import cached
 from moec.backends.launch import (
     SCRATCH_POINTERS,
@@ -60,7 +60,7 @@ def build_all(sources: Sequence[Source], audit: bool = False) -> list[Binary]:
 def _toolchain() -> str:
     """Everything but the source that decides what a build gives."""
     settings = sorted(item for item in os.environ.items() if re.fullmatch(r"TRITON_\w+(?<!_DIR)(?<!_HOME)", item[0]))
-    return f"{importlib.metadata.version('triton')}\n{settings}\n{Path(__file__).read_text()}"
+    return f"{compiler_release('triton')}\n{settings}\n{Path(__file__).read_text()}"
 
 
 def _encode(fields: dict[str, Any]) -> bytes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import json
 import os
 import tempfile
@@ -15,9 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from moec.backends.base import compiler_release
 from moec.backends.cache import cached
 from moec.backends.tvm.forms import Form, host_name
-from moec.errors import TargetError
 from moec.ir.expr import Expr
 from moec.ir.kernel import Buffer
 from moec.ir.tile import TileKernel
@@ -88,12 +87,8 @@ def _compile(unit: Unit) -> tuple[Any, Any]:
 @functools.cache
 def _toolchain() -> str:
     """Everything but the kernel and the form that decides what a build gives."""
-    try:
-        version = importlib.metadata.version("apache-tvm")
-    except importlib.metadata.PackageNotFoundError:
-        raise TargetError("the target cpu needs TVM: pip install apache-tvm") from None
     sources = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return _digest((version, host_name(), *sources), {})
+    return _digest((compiler_release("tvm"), host_name(), *sources), {})
 
 
 def _digest(item: Any, known: dict[Expr, str]) -> str:

@@ -1,0 +1,161 @@
+"""The kinds of call that an op or a module will make, found without running a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moec.errors import InputError
+from moec.ir.dtype import DType
+from moec.ir.graph import Graph
+from moec.ir.target import Target
+from moec.passes.build import ENTRIES
+from moec.runtime import call, layout, ops
+from moec.runtime.compiled import CompiledLayer
+from moec.runtime.definition import decode
+
+Arguments = tuple[str, str, Sequence[Tensor]]  # of a torch op
+
+_TOKENS = 2  # of an example; a single row would hide its stride
+
+
+class Example(NamedTuple):
+    """One call."""
+
+    op: CompiledLayer
+    entry: str
+    tensors: dict[str, Tensor]
+
+
+def examples(
+    model: CompiledLayer | nn.Module,
+    tensors: Mapping[str, Tensor],
+    dtype: torch.dtype | None,
+    table_rows: int | None = None,
+) -> list[Example]:
+    """A module's own calls, the op's call with `tensors`, or else one with contiguous tensors on the meta device."""
+    if isinstance(model, nn.Module):
+        found = list(_module_examples(model))
+        if not found:
+            raise InputError(f"{type(model).__name__} holds no moec layer; call moec.patch on it first")
+        return found
+    if not isinstance(model, CompiledLayer):
+        raise InputError(f"expected an op, a layer or a model, not {type(model).__name__}")
+    if tensors:
+        if "x" not in tensors:
+            raise InputError("pass `x` beside the other tensors of a call")
+        entry = "experts" if "gates" in tensors else "grouped" if "counts" in tensors else "forward"
+        return [Example(model, "forward" if isinstance(model.definition.layer, Graph) else entry, dict(tensors))]
+    graph, kind = model.definition.graph(), DType.from_torch(dtype or torch.bfloat16)
+    if kind is None or not kind.computes:
+        raise InputError(f"moec computes in bfloat16, float16 or float32, not {dtype}")
+    if "hash_table" in graph.inputs and not table_rows:
+        raise InputError("kernels depend on the size of `hash_table`, so pass the tensors of one call")
+    return [Example(model, "forward", _usual_tensors(graph, kind, _TOKENS, "meta", table_rows or 1))]
+
+
+def of(example: Example, target: Target, entries: Sequence[str] = (), backward: bool = False) -> list[call.Kind]:
+    """The example's own kind, and those of the same weights at further entry points and in training."""
+    calls = _arguments(example, backward)
+    for entry in [entries] if isinstance(entries, str) else entries:
+        calls += _arguments(_at_entry(example, entry), backward)
+    return [call.kind_of(*arguments, target) for arguments in calls]
+
+
+def buckets(kind: call.Kind, min_tokens: int, max_tokens: int) -> list[int]:
+    """Those that calls of this kind fall into."""
+    for name, count in (("min_tokens", min_tokens), ("max_tokens", max_tokens)):
+        if type(count) is not int or count < 1:
+            raise InputError(f"{name} must be a whole number of at least 1, not {count!r}")
+    if min_tokens > max_tokens:
+        raise InputError(f"the least token count, {min_tokens}, is above the greatest, {max_tokens}")
+    counts = [min_tokens, *(1 << n for n in range(min_tokens.bit_length(), max_tokens.bit_length())), max_tokens]
+    return sorted({decode(kind.definition).bucket(count, kind.entry) for count in counts})
+
+
+def _at_entry(example: Example, entry: str) -> Example:
+    """The same weights at another entry point. Routing that it takes and the example lacks is of the usual kind."""
+    op, _, given = example
+    if entry not in ENTRIES:
+        raise InputError(f"unknown entry point {entry!r}; they are {', '.join(ENTRIES)}")
+    graph, x = op.definition.graph(entry, given), given["x"]
+    model = DType.from_torch(x.dtype)
+    assert model is not None
+    routing = [name for name in ("ids", "gates", "counts") if name in graph.inputs and name not in given]
+    usual = _usual_tensors(graph, model, x.shape[:-1].numel(), x.device, 1, routing)
+    return Example(op, entry, {name: one for name, one in (given | usual).items() if layout.supplied(graph, name)})
+
+
+def _arguments(example: Example, backward: bool) -> list[Arguments]:
+    """Of the inference call, and with `backward` of those in a training step.
+
+    That step differentiates the tensors that require gradients, or all of them if none does.
+    """
+    op, entry, given = example
+    lead = "x" if "x" in given else "router_input"
+    found: list[Arguments] = [op.arguments(entry, {lead: given[lead], **given})]
+    call.output_types(*found[0])
+    if backward:
+        every = not any(tensor.requires_grad for tensor in given.values())
+        with torch.enable_grad(), _Recorder(found):
+            leaves = {
+                name: tensor.detach().requires_grad_(tensor.requires_grad or (every and _trainable(tensor)))
+                for name, tensor in given.items()
+            }
+            results = [out for out in op._run(entry, {lead: leaves[lead], **leaves}) if out.requires_grad]
+            inputs = [leaf for leaf in leaves.values() if leaf.requires_grad]
+            if results:
+                torch.autograd.grad(results, inputs, [torch.empty_like(out) for out in results], allow_unused=True)
+    return found
+
+
+class _Recorder(TorchDispatchMode):
+    """Notes each call of moec's ops, and gives results of the right shapes in place of running it."""
+
+    def __init__(self, calls: list[Arguments]) -> None:
+        super().__init__()
+        self.calls = calls
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (ops.forward, ops.backward):
+            return func(*args, **kwargs or {})
+        self.calls.append(args)
+        return ops.unwritten(*args)
+
+
+def _trainable(tensor: Tensor) -> bool:
+    dtype = DType.from_torch(tensor.dtype)
+    return dtype is not None and dtype.computes
+
+
+def _usual_tensors(
+    graph: Graph, model: DType, tokens: int, device: Any, table_rows: int, names: Sequence[str] | None = None
+) -> dict[str, Tensor]:
+    return {
+        name: torch.empty([size or tokens for size in usual.shape], dtype=usual.dtype.to_torch(), device=device)
+        for name, usual in layout.usual_layouts(graph, model, table_rows).items()
+        if names is None or name in names
+    }
+
+
+def _module_examples(module: Any) -> Iterator[Example]:
+    if not hasattr(module, "moec_call"):
+        for child in module.children():
+            yield from _module_examples(child)
+        return
+    weight = max(module.parameters(), key=Tensor.numel)
+    if weight.is_meta:
+        raise InputError(f"{type(module).__name__} has its weights on the meta device, so their layout is not known")
+    spec = getattr(module, "_moec", module).spec
+    op, entry, tensors = module.moec_call(weight.new_zeros(_TOKENS, spec.hidden).requires_grad_())
+    yield Example(op, entry, tensors)
+    if "gates" in tensors:  # a model's own router may give them in either dtype
+        yield Example(op, entry, tensors | {"gates": tensors["gates"].to(weight.dtype)})

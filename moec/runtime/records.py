@@ -1,0 +1,87 @@
+"""moec's frozen dataclasses as JSON records, with their bytes in one blob beside them.
+
+A record names its class and gives each field. A field is a JSON scalar, a list for a tuple, `{"record": n}` for an
+earlier record, or `{"bytes": [offset, size]}`. Equal values are stored once. Reading builds only enums and frozen
+dataclasses of the compiler's own packages.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import json
+from collections.abc import Sequence
+from enum import Enum
+from functools import cache
+from typing import Any
+
+_PACKAGES = ("moec.ir.", "moec.passes.", "moec.backends.", "moec.runtime.")
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.records: list[dict[str, Any]] = []
+        self.blob = bytearray()
+        self._numbers: dict[str, int] = {}  # by a record's text
+        self._offsets: dict[bytes, int] = {}
+        self._seen: dict[int, tuple[Any, int]] = {}  # by identity; holding the value keeps its id from being reused
+
+    def add(self, value: Any) -> Any:
+        """What stands for the value in JSON."""
+        if isinstance(value, Enum) or dataclasses.is_dataclass(value):
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value, self._record(value)
+            return {"record": self._seen[id(value)][1]}
+        if isinstance(value, tuple):
+            return [self.add(item) for item in value]
+        if isinstance(value, bytes):
+            if value not in self._offsets:
+                self._offsets[value] = len(self.blob)
+                self.blob += value
+            return {"bytes": [self._offsets[value], len(value)]}
+        if isinstance(value, str | int | float | None):
+            return value
+        raise TypeError(f"a bundle cannot hold a {type(value).__name__}")
+
+    def _record(self, value: Any) -> int:
+        name = f"{type(value).__module__}.{type(value).__name__}"
+        record = {"class": name, **{field: self.add(getattr(value, field)) for field in _class(name)[1]}}
+        number = self._numbers.setdefault(json.dumps(record), len(self.records))
+        if number == len(self.records):
+            self.records.append(record)
+        return number
+
+
+class Reader:
+    def __init__(self, records: Sequence[dict[str, Any]], blob: bytes) -> None:
+        self._blob = blob
+        self._values: list[Any] = []
+        for record in records:
+            kind, fields = _class(record["class"])
+            if len(record) != len(fields) + 1:
+                raise TypeError(f"{kind.__name__} has the fields {', '.join(fields)}")
+            self._values.append(kind(*[self.get(record[field]) for field in fields]))
+
+    def get(self, stored: Any) -> Any:
+        """The value that `Writer.add` was given."""
+        if isinstance(stored, list):
+            return tuple(map(self.get, stored))
+        if not isinstance(stored, dict):
+            return stored
+        if "record" in stored:
+            return self._values[stored["record"]]
+        offset, size = stored["bytes"]
+        return self._blob[offset : offset + size]
+
+
+@cache
+def _class(name: str) -> tuple[Any, tuple[str, ...]]:
+    """The class, and the arguments that build it."""
+    module, _, attribute = name.rpartition(".")
+    kind: Any = getattr(importlib.import_module(module), attribute) if name.startswith(_PACKAGES) else None
+    if isinstance(kind, type) and kind.__module__ == module:
+        if issubclass(kind, Enum):
+            return kind, ("value",)
+        if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+            return kind, tuple(field.name for field in dataclasses.fields(kind))
+    raise TypeError(f"a bundle cannot hold a {name}")
