@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from moec.integrations.imports import when_imported as _when_imported
 from moec.integrations.transformers import register as _register
+from moec.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from moec.errors import MoecError as MoecError
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from moec.spec import LayerSpec as LayerSpec
     from moec.tuning.tune import tune as tune
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 # Imported on first use: torch takes seconds to load, and the command line often does without it.
 _HOMES = {

@@ -268,6 +268,10 @@ def _fold(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     return None
 
 
+def unique(name: str, taken: set[str]) -> str:
+    return next(candidate for n in range(1, 2**31) if (candidate := f"{name}{n}" if n > 1 else name) not in taken)
+
+
 def is_call(expr: Expr, op: str) -> bool:
     return isinstance(expr, Call) and expr.op == op
 

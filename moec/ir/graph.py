@@ -14,7 +14,7 @@ from functools import cached_property
 
 from moec.errors import IRError
 from moec.ir.dtype import F32, I32
-from moec.ir.expr import Expr, Operand, Var, const
+from moec.ir.expr import Expr, Operand, Var, const, unique
 
 MAX_CHOICES, MAX_TOP_K, MAX_WIDTH = 2048, 32, 2**17
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
@@ -416,10 +416,6 @@ class Graph:
             if op not in names:
                 names[op] = unique(op.name or mnemonic(type(op)), {*names.values(), *self.results})
         return names
-
-
-def unique(name: str, taken: set[str]) -> str:
-    return next(candidate for n in range(1, 2**31) if (candidate := f"{name}{n}" if n > 1 else name) not in taken)
 
 
 def tensor(name: str, *dims: Dim, element: Element = Element.model) -> Input:

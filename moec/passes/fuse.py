@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from moec.ir.expr import Expr, Var, const, minimum, rewrite, substitute, where
-from moec.ir.graph import unique
+from moec.ir.expr import Expr, Var, const, minimum, rewrite, substitute, unique, where
 from moec.ir.kernel import Buffer, Kernel, Load, Nest, Program, Range, Store, axis
 from moec.ir.schedule import Schedule
 from moec.passes.lower import token_count

@@ -7,8 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from moec.ir.expr import Call, Expr, Var, is_call, terms, walk
-from moec.ir.graph import unique
+from moec.ir.expr import Call, Expr, Var, is_call, terms, unique, walk
 from moec.ir.kernel import Access, Program, Store
 from moec.ir.tile import (
     Accumulate,

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import moec
 from moec.backends import libcuda
 from moec.backends.base import Built
 from moec.backends.cpu import CpuProgram
@@ -21,6 +20,7 @@ from moec.runtime.definition import Definition, decode
 from moec.runtime.entry import Entry
 from moec.runtime.folder import checksum
 from moec.runtime.layout import Layout
+from moec.version import VERSION
 
 FORMAT_VERSION = 1
 INDEX, BLOB = "bundle.json", "bundle.bin"
@@ -135,7 +135,7 @@ def to_files(definition: Definition, variants: Sequence[Variant], compiler: str)
     stored = writer.add(tuple(variants))
     content = {
         "format": FORMAT_VERSION,
-        "moec": moec.__version__,
+        "moec": VERSION,
         "compiler": compiler,
         "definition": json.loads(definition.encode()),
         "blob_sha256": checksum(writer.blob),
@@ -153,8 +153,8 @@ def load(folder: Path, digest: str | None = None) -> Bundle:
         content = json.loads(_read(path))
         if content["format"] != FORMAT_VERSION:
             raise BundleError(f"its format is version {content['format']!r:.20}, and this moec reads {FORMAT_VERSION}")
-        if content["moec"] != moec.__version__:
-            raise BundleError(f"it was built by moec {content['moec']!s:.20}, and this is moec {moec.__version__}")
+        if content["moec"] != VERSION:
+            raise BundleError(f"it was built by moec {content['moec']!s:.20}, and this is moec {VERSION}")
         found, blob = content.pop("sha256"), _read(folder / BLOB)
         if found != _digest(content):
             raise BundleError(f"{INDEX} is damaged: its checksum does not match")

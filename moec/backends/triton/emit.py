@@ -10,8 +10,7 @@ from moec.backends.gpu import Operand
 from moec.backends.launch import IntParam, Param, PointerParam, Source, TensorMapParam
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F32, DType
-from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, walk
-from moec.ir.graph import unique
+from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, unique, walk
 from moec.ir.kernel import TOKENS, Access, Store, identity
 from moec.ir.tile import Lane, lanes
 
