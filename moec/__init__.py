@@ -28,6 +28,11 @@ if TYPE_CHECKING:
     from moec.nn.routers import ExpertChoiceMoE as ExpertChoiceMoE
     from moec.nn.routers import NoisyMoE as NoisyMoE
     from moec.nn.routers import SwitchMoE as SwitchMoE
+    from moec.parallel.layer import clip_grad_norm_ as clip_grad_norm_
+    from moec.parallel.layer import data_parallel as data_parallel
+    from moec.parallel.layer import fixed_exchange as fixed_exchange
+    from moec.parallel.placement import Placement as Placement
+    from moec.parallel.placement import plan_placement as plan_placement
     from moec.runtime.compiled import compile as compile
     from moec.runtime.export import export as export
     from moec.runtime.export import load as load
@@ -46,14 +51,19 @@ _HOMES = {
     "MoE": "moec.nn.moe",
     "MoecError": "moec.errors",
     "NoisyMoE": "moec.nn.routers",
+    "Placement": "moec.parallel.placement",
     "SwitchMoE": "moec.nn.routers",
     "attach_loss": "moec.nn.losses",
+    "clip_grad_norm_": "moec.parallel.layer",
     "compile": "moec.runtime.compiled",
     "count_load": "moec.nn.load",
+    "data_parallel": "moec.parallel.layer",
     "expert_load": "moec.nn.balance",
     "export": "moec.runtime.export",
+    "fixed_exchange": "moec.parallel.layer",
     "load": "moec.runtime.export",
     "patch": "moec.integrations.transformers.patch",
+    "plan_placement": "moec.parallel.placement",
     "routing_agreement": "moec.nn.load",
     "scale_losses": "moec.nn.balance",
     "sequence_loss": "moec.nn.losses",

@@ -25,5 +25,9 @@ class BundleError(MoecError, RuntimeError):
     """A bundle that is damaged, is for another machine or release, or has no kernel for a call."""
 
 
+class ExchangeError(MoecError, RuntimeError):
+    """A collective that failed or timed out, as when another rank has died."""
+
+
 class SimulationError(MoecError, RuntimeError):
     """A simulated kernel did something that would be undefined on a GPU."""

@@ -228,15 +228,20 @@ class Take(Op):
 
 @dataclass(frozen=True, eq=False)
 class Sort(Op):
-    """ids [token, slot] -> one row for each slot, grouped by expert. An id outside [0, experts) gets no row."""
+    """ids [token, slot] -> one row for each slot, grouped by expert. An id outside [0, experts) gets no row.
+
+    `among`, if the ids were chosen among more experts than these, says how many. It only guides the schedule.
+    """
 
     experts: int
+    among: int | None = None
 
     def infer(self) -> Type:
         self.expect("index")
         dims = self.operands[0].dims
         self.need(len(dims) == 2 and dims[0] == TOKEN and (dims[1].size or 0) <= MAX_TOP_K, "[token, slot]")
         self.need(1 <= self.experts <= MAX_CHOICES, f"1 to {MAX_CHOICES} experts")
+        self.need(self.among is None or self.experts <= self.among <= MAX_CHOICES, f"`among` up to {MAX_CHOICES}")
         return Type((ROW,), Element.order)
 
 

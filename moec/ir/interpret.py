@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moec.ir import exchange
 from moec.ir import graph as g
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import Call, Const, Expr, Var, walk
@@ -129,7 +130,22 @@ def _apply(op: g.Op, args: list[Any], dtype: torch.dtype) -> Any:
         case g.GroupedOuter():
             groups = zip(*(factor.split(args[0].counts) for factor in args[1:]), strict=True)
             return torch.stack([_outer(*group) for group in groups])
+        case exchange.Assign():
+            return torch.where((args[0] >= 0) & (args[0] < op.experts), args[0] // -(-op.experts // op.ranks), -1)
+        case exchange.Dispatch():
+            ranks, tokens = _visitors(args[1])
+            values = args[0][tokens]
+            return values if values.is_floating_point() else values.where(args[1][tokens] == ranks[:, None], -1)
+        case exchange.Return():
+            return args[0].new_zeros(len(args[1]), args[0].shape[1]).index_add(0, _visitors(args[1])[1], args[0])
     raise NotImplementedError(type(op))
+
+
+def _visitors(owners: Tensor) -> tuple[Tensor, ...]:
+    """The rank and the token of each copy, by rank."""
+    ranks = owners[owners >= 0].unique()
+    places, tokens = (owners == ranks[:, None, None]).any(-1).nonzero(as_tuple=True)
+    return ranks[places], tokens
 
 
 def _outer(a: Tensor, b: Tensor | None = None) -> Tensor:

@@ -34,6 +34,7 @@ import pyparsing as pp
 from moec.errors import IRError, MoecError
 from moec.ir import graph as g
 from moec.ir.dtype import DType
+from moec.ir.exchange import EXCHANGE_OPS
 from moec.ir.expr import ARITY, Const, Expr, bitcast, call, cast, const
 from moec.ir.text import attributes
 from moec.ir.text_expr import INFIX
@@ -43,7 +44,7 @@ MAX_LENGTH, MAX_NESTING, MAX_DEPTH = 100_000, 24, 128
 
 Functions = Mapping[str, Callable[..., Expr]]
 
-_OPS = {g.mnemonic(kind): kind for kind in g.OPS}
+_OPS = {g.mnemonic(kind): kind for kind in (*g.OPS, *EXCHANGE_OPS)}
 _WORDS = {"true": True, "false": False, "inf": float("inf"), "nan": float("nan")}
 _SYMBOLS = {symbol: (op, binding) for op, (symbol, binding) in INFIX.items()}
 _MIRRORED = {">": "<", ">=": "<="}
@@ -54,6 +55,7 @@ _PRIMITIVES: Functions = {
 }
 _ATTRIBUTE_FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "int": ("an integer", lambda value: isinstance(value, int)),
+    "int | None": ("an integer", lambda value: isinstance(value, int)),
     "str": ("a quoted string", lambda value: isinstance(value, str)),
     "tuple[int, int, int] | None": ("three integers, as in [8, 4, 2]", lambda v: isinstance(v, tuple) and len(v) == 3),
 }

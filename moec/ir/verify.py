@@ -9,6 +9,7 @@ from moec.errors import IRError
 from moec.ir import graph as g
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL
+from moec.ir.exchange import visiting
 from moec.ir.expr import Expr, Var, const, walk
 from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Reduce, Store
 
@@ -47,6 +48,7 @@ def _graph(graph: g.Graph) -> None:
         g.check_name(name)
         _check(name not in graph.inputs and not isinstance(op, g.Input), f"the result `{name}` is also an input")
         _check(op.type.element != "order", f"the result `{name}` is an order, which is no tensor")
+    visiting(graph)
 
 
 def _program(program: Program[Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,12 @@ from moec.nn.losses import Losses, attach_loss, sequence_loss, switch_loss, z_lo
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from moec.parallel.placement import Placement
+    from moec.parallel.weights import Sharding
 
 # These steer the choice of experts, so no gradient reaches them.
 _BUFFERS = ("selection_bias", "hash_table")
@@ -41,8 +47,12 @@ class MoE(nn.Module):
 
     A training pass, which is one in training mode and outside `no_grad`, counts each expert's load, and adds the
     gradients of `losses` to those that come back through the output.
+
+    With `expert_parallel`, each rank of that mesh or group holds some of the experts, and passes its own tokens. All
+    of them must make the layer, and every call, together. A `placement` says which rank holds which, for serving.
     """
 
+    sharding: Sharding | None = None
     _always_routed = False  # a subclass with a router of its own cannot leave any call to the fused op
 
     def __init__(
@@ -58,6 +68,8 @@ class MoE(nn.Module):
         recompute: bool = False,
         batch_invariant: bool = False,
         losses: Losses | None = None,
+        expert_parallel: DeviceMesh | dist.ProcessGroup | None = None,
+        placement: Placement | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(spec, LayerSpec):
@@ -80,34 +92,45 @@ class MoE(nn.Module):
             for replayed in (False, True)
         }
         graph = self.op.definition.graph()
+        sharded = expert_parallel is not None or placement is not None
+        home = "meta" if sharded else device
         for name in _weights(graph):
             shape = [size or vocabulary for size in layout.expected_shape(graph, name)]
-            tensor = torch.empty(shape, device=device, dtype=layout.usual_dtype(graph, name, model).to_torch())
+            tensor = torch.empty(shape, device=home, dtype=layout.usual_dtype(graph, name, model).to_torch())
             if name in _BUFFERS:
                 self.register_buffer(name, tensor)
             else:
                 self.register_parameter(name, nn.Parameter(tensor))
         self.moec_tally = Tally(spec.choices, tensor.device, "selection_bias" if spec.selection_bias else None)
+        if sharded:
+            from moec.parallel.layer import distribute  # DTensor is slow to import
+
+            distribute(self, expert_parallel, placement, device)
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Matrices start as those of `nn.Linear` do, biases at zero, and scales at one."""
+        if self.sharding:
+            return self.sharding.reset(self, self._needs["forward", False])
         for name in self._needs["forward", False]:
-            tensor = getattr(self, name)
-            if name == "hash_table":
-                # Each row is a run, from a random place, of one shuffled cycle through the experts.
-                choices, device = self.spec.choices, tensor.device
-                starts = torch.randint(choices, (len(tensor), 1), device=device)
-                places = (starts + torch.arange(self.spec.top_k, device=device)) % choices
-                tensor.copy_(torch.randperm(choices, device=device)[places])
-            elif name.endswith("bias"):
-                tensor.zero_()
-            elif name.endswith("scale"):
-                tensor.fill_(1)
-            else:
-                bound = tensor.shape[-1] ** -0.5
-                tensor.uniform_(-bound, bound)
+            self._fill(name, getattr(self, name))
+
+    def _fill(self, name: str, tensor: Tensor, generator: torch.Generator | None = None) -> None:
+        """`tensor` is the weight `name`, or some of its experts."""
+        if name == "hash_table":
+            # Each row is a run, from a random place, of one shuffled cycle through the experts.
+            choices, device = self.spec.choices, tensor.device
+            starts = torch.randint(choices, (len(tensor), 1), device=device, generator=generator)
+            places = (starts + torch.arange(self.spec.top_k, device=device)) % choices
+            tensor.copy_(torch.randperm(choices, device=device, generator=generator)[places])
+        elif name.endswith("bias"):
+            tensor.zero_()
+        elif name.endswith("scale"):
+            tensor.fill_(1)
+        else:
+            bound = tensor.shape[-1] ** -0.5
+            tensor.uniform_(-bound, bound, generator=generator)
 
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, return_routing: bool = False, **extra: Tensor | None

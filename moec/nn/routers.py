@@ -106,7 +106,8 @@ class NoisyMoE(_FrontEnd):
         if not self.training:
             return super()._routed(x, mask, scored, extra)
         replayed, _, logits, _ = self._scored(x, extra)
-        noisy = logits + torch.randn_like(logits) * softplus(linear(x, self.noise).float())
+        noise = self.sharding.local({"noise": self.noise})["noise"] if self.sharding else self.noise
+        noisy = logits + torch.randn_like(logits) * softplus(linear(x, noise).float())
         ids = noisy.topk(self.spec.top_k).indices if extra.get("ids") is None else replayed
         named = (ids >= 0) & (ids < self.spec.experts)
         chosen = noisy.gather(-1, ids.where(named, 0)).where(named, torch.finfo(noisy.dtype).min)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from moec.errors import IRError
 from moec.ir.dtype import DType
+from moec.ir.exchange import EXCHANGE_OPS
 from moec.ir.graph import Graph
 from moec.ir.kernel import Program, View
 from moec.ir.schedule import Schedule
@@ -60,6 +62,8 @@ def run_passes(
             observe(name, result)
         return result
 
+    if any(isinstance(op, EXCHANGE_OPS) for op in graph.ops):
+        raise IRError("a sharded graph has no kernels of its own; moec.MoE(spec, expert_parallel=...) runs its parts")
     graph = checked("simplify", simplify(checked("build", graph)))
     kernels = checked("lower", lower(graph, inputs, outputs, dtype, max_tokens, schedule))
     kernels = checked("fuse", fuse(kernels, schedule))

@@ -37,6 +37,8 @@ def export(
 
     Calls of under `min_tokens` tokens run the kernels for that many. An op that names its target needs no such device.
     """
+    if isinstance(model, nn.Module) and any(getattr(module, "sharding", None) for module in model.modules()):
+        raise InputError("an expert-parallel layer is several ops, and a bundle holds one; use moec.warmup for it")
     examples = kinds.examples(model, tensors, dtype)
     asked, place = examples[0].op.definition, examples[0].tensors["x"].device
     if asked.target == "auto":

@@ -29,6 +29,7 @@ class Example(NamedTuple):
     op: CompiledLayer
     entry: str
     tensors: dict[str, Tensor]
+    reach: int = 1  # the ranks whose tokens it may get
 
 
 def examples(
@@ -66,20 +67,21 @@ def of(example: Example, target: Target, entries: Sequence[str] = (), backward: 
     return [call.kind_of(*arguments, target) for arguments in calls]
 
 
-def buckets(kind: call.Kind, min_tokens: int, max_tokens: int) -> list[int]:
-    """Those that calls of this kind fall into."""
+def buckets(kind: call.Kind, min_tokens: int, max_tokens: int, reach: int = 1) -> list[int]:
+    """Those that calls of this kind fall into, when each of `reach` ranks may send it `max_tokens`."""
     for name, count in (("min_tokens", min_tokens), ("max_tokens", max_tokens)):
         if type(count) is not int or count < 1:
             raise InputError(f"{name} must be a whole number of at least 1, not {count!r}")
     if min_tokens > max_tokens:
         raise InputError(f"the least token count, {min_tokens}, is above the greatest, {max_tokens}")
+    max_tokens *= reach
     counts = [min_tokens, *(1 << n for n in range(min_tokens.bit_length(), max_tokens.bit_length())), max_tokens]
     return sorted({decode(kind.definition).bucket(count, kind.entry) for count in counts})
 
 
 def _at_entry(example: Example, entry: str) -> Example:
     """The same weights at another entry point. Routing that it takes and the example lacks is of the usual kind."""
-    op, _, given = example
+    op, given = example.op, example.tensors
     if entry not in ENTRIES:
         raise InputError(f"unknown entry point {entry!r}; they are {', '.join(ENTRIES)}")
     graph, x = op.definition.graph(entry, given), given["x"]
@@ -95,7 +97,7 @@ def _arguments(example: Example, backward: bool) -> list[Arguments]:
 
     That step differentiates the tensors that require gradients, or all of them if none does.
     """
-    op, entry, given = example
+    op, entry, given, _ = example
     lead = "x" if "x" in given else "router_input"
     found: list[Arguments] = [op.arguments(entry, {lead: given[lead], **given})]
     call.output_types(*found[0])
@@ -155,7 +157,11 @@ def _module_examples(module: Any) -> Iterator[Example]:
     if weight.is_meta:
         raise InputError(f"{type(module).__name__} has its weights on the meta device, so their layout is not known")
     spec = getattr(module, "_moec", module).spec
-    op, entry, tensors = module.moec_call(weight.new_zeros(_TOKENS, spec.hidden).requires_grad_())
+    x = torch.zeros(_TOKENS, spec.hidden, dtype=weight.dtype, device=weight.device, requires_grad=True)
+    op, entry, tensors = module.moec_call(x)
+    if getattr(module, "sharding", None):
+        yield from op.examples(entry, tensors)
+        return
     yield Example(op, entry, tensors)
     if "gates" in tensors:  # a model's own router may give them in either dtype
         yield Example(op, entry, tensors | {"gates": tensors["gates"].to(weight.dtype)})

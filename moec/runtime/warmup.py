@@ -31,14 +31,14 @@ def warmup(
     keywords of one call with `x` among them, or else for contiguous tensors of `dtype` (bfloat16) on `device`.
     `entries` names further entry points, such as "route". `backward` adds the kernels of a training step.
     """
-    found: dict[call.Kind, None] = {}
+    found: dict[call.Kind, int] = {}
     for example in kinds.examples(model, tensors, dtype):
         asked, place = example.op.definition, example.tensors["x"].device
         if place.type == "meta":
             place = default_device(device, asked.target, asked.simulate)
         target = resolve_target(asked.target, place, asked.simulate)
-        found |= dict.fromkeys(kinds.of(example, target, entries, backward))
-    needed = [(kind, size) for kind in found for size in kinds.buckets(kind, 1, max_tokens)]
+        found |= dict.fromkeys(kinds.of(example, target, entries, backward), example.reach)
+    needed = [(kind, size) for kind in found for size in kinds.buckets(kind, 1, max_tokens, found[kind])]
     plans = ((kind, call.kernels_for(kind, size)) for kind, size in needed)
     build_plans(plan for kind, plan in plans if isinstance(plan, Plan) and not decode(kind.definition).simulate)
     return len(needed)

@@ -48,7 +48,7 @@ class Shape:
         experts, top_k = (sort.experts, sort.operands[0].dims[1].size or 1) if sort else (1, 1)
         grouped, shared = widths(g.GroupedGemm), widths(g.Linear)
         halves = 2 if len(grouped) > 2 else 1
-        choices = max(widths(g.Router), default=experts)
+        choices = max(widths(g.Router), default=(sort and sort.among) or experts)
         biased = any(isinstance(op, g.Spread) for op in graph.ops)
         return Shape(
             hidden, (grouped or [hidden])[0], experts, top_k, choices, halves, (shared or [0])[0], dtype, biased
