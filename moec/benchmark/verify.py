@@ -11,7 +11,7 @@ from torch import Tensor
 from moec.ir import graph as g
 from moec.ir.interpret import interpret
 from moec.runtime import layout
-from moec.runtime.check import TOLERANCE, Comparison, distance, graph_inputs, misrouted
+from moec.runtime.check import Comparison, distance, graph_inputs, misrouted, tolerances
 
 _MOST_TOKENS = 256
 # Peers round logits, gates and pre-activations to the model's dtype, which moec's contract does not allow.
@@ -51,7 +51,8 @@ class Verifier:
             if peer and self._choice.groups and wrong <= _PEER_MISROUTED_SHARE * len(ids):
                 wrong = 0
         errors = distance(out[self._tokens], reference["y"]) if out.isfinite().all() else (math.inf, math.inf)
-        return Comparison(*errors, wrong, TOLERANCE[self._dtype] * (_PEER_LEEWAY if peer else 1))
+        overall, each = (allowed * (_PEER_LEEWAY if peer else 1) for allowed in tolerances(self._whole, self._dtype))
+        return Comparison(*errors, wrong, overall, each)
 
     def check_gradients(
         self, differentiate: Callable[[Tensor], Mapping[str, Tensor]], out: Tensor, ids: Tensor | None, peer: bool
@@ -71,4 +72,5 @@ class Verifier:
         for (key, got), wanted in zip(found.items(), expected, strict=True):
             got = got[self._tokens] if layout.has_tokens(self._whole, key) else got
             worst = max(worst, distance(got, wanted.float())[0])
-        return Comparison(worst, worst, 0, 2 * TOLERANCE[self._dtype] * (_PEER_LEEWAY if peer else 1))
+        allowed = 2 * tolerances(self._whole, self._dtype)[1] * (_PEER_LEEWAY if peer else 1)
+        return Comparison(worst, worst, 0, allowed, allowed)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from moec.ir.dtype import F8, F16, F32, I16, I32, U8, DType
-from moec.ir.expr import Expr, bitcast, cast, equal, maximum, where
+from moec.ir.expr import Expr, bitcast, call, cast, equal, maximum, where
 
 FP8_MAX = 448.0
+_LEAST_PEAK = 2.0**-100  # keeps the inverse finite for a group of zeros
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,12 @@ class Format:
     # A code's value, from the little-endian word that holds it and its position there.
     value: Callable[[Expr, Expr], Expr]
     scale_dtype: DType | None = None  # None: any floating-point type
+
+    @property
+    def bytes(self) -> float:
+        """For each weight, with its share of a scale in that scale's usual dtype."""
+        scale = self.scale_dtype.size if self.scale_dtype else 4 if self.dtype == F8 else 2
+        return 1 / self.per_byte + (scale / (self.block[0] * self.block[1]) if self.block[1] else 0)
 
     def stored_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, columns // self.per_byte
@@ -38,6 +45,15 @@ class Format:
         return self.value(word, position) * (_e8m0(scale) if self.scale_dtype == U8 else cast(scale, F32))
 
 
+def activation_code(value: Expr, peak: Expr) -> Expr:
+    """`peak` is the largest magnitude in the value's group. bf16 values often tie, so each rounding here is exact."""
+    return cast(value * call("quotient", FP8_MAX, maximum(peak, _LEAST_PEAK)), F8)
+
+
+def activation_scale(peak: Expr) -> Expr:
+    return maximum(peak, _LEAST_PEAK) * (1 / FP8_MAX)
+
+
 def _e4m3(word: Expr, position: Expr) -> Expr:
     return cast(word, F32)
 
@@ -50,7 +66,7 @@ def _e2m1(word: Expr, position: Expr) -> Expr:
 
 def _int4(word: Expr, position: Expr) -> Expr:
     # Under the right exponent a code is a float's units where it lies, which spares a shift and a conversion.
-    half, place = cast(word, I32) >> position // 4 * 16, position % 4 * 4
+    half, place = cast(word, I32) >> (position & 4) * 4, (position & 3) * 4
     exponent = (150 - place) << 23
     return bitcast(half & (15 << place) | exponent, F32) - bitcast(8 << place | exponent, F32)
 

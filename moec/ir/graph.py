@@ -15,6 +15,7 @@ from functools import cached_property
 from moec.errors import IRError
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import Expr, Operand, Var, const, unique
+from moec.ir.formats import FORMATS, Format
 
 MAX_CHOICES, MAX_TOP_K, MAX_WIDTH = 2048, 32, 2**17
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
@@ -27,6 +28,14 @@ class Element(StrEnum):
     f32 = "f32"  # computed in fp32; an input may arrive in any floating-point dtype
     index = "index"  # type: ignore[assignment]  # an input may arrive as int32 or int64
     order = "order"  # the result of `sort`
+    # The codes of packed weights, by format. Dimensions count codes, however many share a byte.
+    fp8 = "fp8"
+    fp8_64 = "fp8_64"
+    fp8_32 = "fp8_32"
+    fp8_channel = "fp8_channel"
+    mxfp4 = "mxfp4"
+    int4 = "int4"
+    e8m0 = "e8m0"  # a power of two, as a byte
 
 
 @dataclass(frozen=True)
@@ -158,9 +167,8 @@ class Map(Op):
             all(set(operand.dims) <= set(widest) for operand in self.operands), "one operand with every dimension"
         )
         self.need(self.body.free <= set(self.arguments), "a body that reads only its operands")
-        self.need(
-            self.element != "order" and (self.element != "index" or not self.body.dtype.floating), "a float result"
-        )
+        whole = self.element == "index" and not self.body.dtype.floating
+        self.need(whole or self.element in ("model", "f32"), "a float result")
         return Type(widest, self.element)
 
     @property
@@ -305,6 +313,47 @@ class Expand(Op):
         return Type((TOKEN, Dim("slot", 1)), Element.index)
 
 
+@dataclass(frozen=True, eq=False)
+class Decode(Op):
+    """(codes [..., b, a], scales) -> the weight that they stand for. It is never stored, and takes no gradient."""
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.operands[0].type.element]
+
+    def infer(self) -> Type:
+        self.need(len(self.operands) == 2 and all(isinstance(one, Input) for one in self.operands), "two inputs")
+        codes, scales = (operand.type for operand in self.operands)
+        self.need(codes.element in FORMATS and len(codes.dims) >= 2 and all(d.size for d in codes.dims), "packed codes")
+        wanted, group = scale_type(codes), self.format.block[1] or 1
+        sizes = [[dim.size for dim in one.dims] for one in (scales, wanted)]
+        self.need(sizes[0] == sizes[1] and scales.element == wanted.element, f"scales like {wanted}")
+        self.need(self.format.per_byte == 1 or (codes.dims[-1].size or 0) % group == 0, f"whole groups of {group}")
+        return Type(codes.dims, Element.model)
+
+
+def scale_type(codes: Type) -> Type:
+    form, (*outer, rows, columns) = FORMATS[codes.element], codes.dims
+    height, width = form.scale_shape(rows.size or 0, columns.size or 0)
+    across = Dim(f"{columns.name}_by{form.block[1]}", width) if form.block[1] else Dim("one", 1)
+    down = Dim(f"{rows.name}_by{form.block[0]}", height) if form.block[0] > 1 else rows
+    return Type((*outer, down, across), Element.e8m0 if form.scale_dtype else Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(Op):
+    """[token, a] or [row, a], rounded to FP8 with a scale for each `group` along a. Its derivative is taken as 1."""
+
+    group: int
+
+    def infer(self) -> Type:
+        self.expect("float")
+        dims = self.operands[0].dims
+        self.need(len(dims) == 2 and dims[0] in (TOKEN, ROW), "[token, a] or [row, a]")
+        self.need(self.group in (32, 64, 128), "a group of 32, 64 or 128")
+        return Type(dims, Element.f32)
+
+
 # The ops below are the transposes of those above, which derivatives need.
 
 
@@ -373,6 +422,7 @@ class GroupedOuter(Op):
 
 OPS = (
     *(Linear, Router, Map, Reduce, TopK, Take, Sort, Permute, Spread, GroupedGemm, Combine, Expand),
+    *(Decode, Quantize),
     *(Broadcast, Put, Unpermute, Outer, GroupedOuter),
 )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from moec.ir import exchange
 from moec.ir import graph as g
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import Call, Const, Expr, Var, walk
-from moec.ir.formats import FORMATS
+from moec.ir.formats import FORMATS, activation_code, activation_scale
 
 _SCALAR: dict[str, Callable[..., Tensor]] = {
     **{
@@ -37,6 +37,21 @@ class _Order:
     ids: Tensor
     slots: Tensor  # for each row, token * k + slot
     counts: list[int]  # rows of each expert
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """A weight that is decoded only as it is used."""
+
+    format: str
+    codes: Tensor
+    scales: Tensor
+
+    def whole(self) -> Tensor:
+        return dequantize(self.format, self.codes, self.scales)
+
+    def unbind(self) -> list[_Packed]:
+        return [_Packed(self.format, *pair) for pair in zip(self.codes, self.scales, strict=True)]
 
 
 def interpret(
@@ -78,16 +93,21 @@ def interpret(
     return {name: _widen(values[op], dtype) for name, op in graph.results.items()}
 
 
-def _widen(value: Tensor, dtype: torch.dtype) -> Tensor:
+def _widen(value: Tensor | _Packed, dtype: torch.dtype) -> Tensor:
+    value = value.whole() if isinstance(value, _Packed) else value
     return value.to(dtype) if value.is_floating_point() else value.long()
 
 
 def _apply(op: g.Op, args: list[Any], dtype: torch.dtype) -> Any:
     if isinstance(op, g.GroupedGemm):
-        weight = args[1] if op.operands[0].dims[1] == op.operands[1].dims[2] else args[1].mT
-        return _grouped_gemm(args[0].to(dtype), weight, args[2])
-    args = [_widen(arg, dtype) if isinstance(arg, Tensor) else arg for arg in args]
+        transposed = op.operands[0].dims[1] != op.operands[1].dims[2]
+        return _grouped_gemm(args[0].to(dtype), args[1].unbind(), transposed, args[2])
+    if isinstance(op, g.Decode):
+        return _Packed(op.format.name, args[0].detach(), args[1].detach())
+    args = [arg if isinstance(arg, _Order) else _widen(arg, dtype) for arg in args]
     match op:
+        case g.Quantize():
+            return args[0] + (_quantized(args[0].detach(), op.group) - args[0].detach())
         case g.Linear():
             return args[0] @ (args[1].T if op.operands[0].dims[1] == op.operands[1].dims[1] else args[1])
         case g.Map():
@@ -139,6 +159,14 @@ def _apply(op: g.Op, args: list[Any], dtype: torch.dtype) -> Any:
         case exchange.Return():
             return args[0].new_zeros(len(args[1]), args[0].shape[1]).index_add(0, _visitors(args[1])[1], args[0])
     raise NotImplementedError(type(op))
+
+
+def _quantized(rows: Tensor, group: int) -> Tensor:
+    width, value, peak = rows.shape[1], Var("value", F32), Var("peak", F32)
+    groups = torch.nn.functional.pad(rows.float(), (0, -width % group)).unflatten(1, (-1, group))
+    known = {value: groups, peak: groups.abs().amax(-1, keepdim=True)}
+    codes, scales = (scalar(expr, known, None) for expr in (activation_code(value, peak), activation_scale(peak)))
+    return (codes.to(rows.dtype) * scales).flatten(1)[:, :width]
 
 
 def _visitors(owners: Tensor) -> tuple[Tensor, ...]:
@@ -211,11 +239,8 @@ def _take(op: g.Take, values: Tensor, ids: Tensor) -> Tensor:
     return torch.where((ids >= 0) & (ids < size), values[tuple(index)], 0 if values.is_floating_point() else -1)
 
 
-def _grouped_gemm(rows: Tensor, weight: Tensor, order: _Order) -> Tensor:
+def _grouped_gemm(rows: Tensor, weights: Iterable[Tensor | _Packed], transposed: bool, order: _Order) -> Tensor:
     # One expert is widened at a time, and only if it has rows: a whole layer in float64 may not fit in memory.
-    parts = [
-        part @ one.to(rows.dtype).T
-        for one, part in zip(weight.unbind(), rows.split(order.counts), strict=True)
-        if len(part)
-    ]
-    return torch.cat(parts) if parts else rows @ weight[0].to(rows.dtype).T
+    pairs = list(zip(weights, rows.split(order.counts), strict=True))
+    wide = ((_widen(one, rows.dtype), part) for one, part in [pair for pair in pairs if len(pair[1])] or pairs[:1])
+    return torch.cat([part @ (one if transposed else one.T) for one, part in wide])

@@ -86,7 +86,7 @@ class Schedule:
         return [stage for stage in (*STAGES, *BACKWARD_STAGES) if stage in self.tilings]
 
     def tiling(self, stage: str) -> Tiling:
-        return self.tilings.get(stage) or Tiling(rows=16, cols=32, depth=64)
+        return self.tilings.get(stage) or Tiling(rows=16, cols=32, depth=64)  # some stages are never worth tuning
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "tilings": {stage: self.tilings[stage].changed() for stage in self.stages}}

@@ -172,6 +172,8 @@ def _atom(node: Expr, args: list[str]) -> str:
             return f"across_{node.op}({listed} over {_variable(node.var)})"
         case t.Dot():
             return f"dot({listed} over {_variable(node.var)})"
+        case t.Repeat():
+            return f"repeat({listed} over {_variable(node.var)} into {_variable(node.into)})"
         case t.Part():
             into = "" if node.into is None else f" into {_variable(node.into)}"
             return f"half{node.index}({listed} over {_variable(node.var)}{into})"

@@ -102,6 +102,19 @@ class Part(_Binder):
 
 
 @dataclass(frozen=True, eq=False)
+class Repeat(_Binder):
+    """`args[0]`, with each element along its lane repeated to fill the longer lane `into`."""
+
+    var: Lane
+    into: Lane
+    args: tuple[Expr, ...]
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        return self.args[0].free - {self.var} | {self.into}
+
+
+@dataclass(frozen=True, eq=False)
 class Pointer(Expr):
     """The address `args[0]` elements into a buffer."""
 

@@ -48,6 +48,7 @@ def _graph(graph: g.Graph) -> None:
         g.check_name(name)
         _check(name not in graph.inputs and not isinstance(op, g.Input), f"the result `{name}` is also an input")
         _check(op.type.element != "order", f"the result `{name}` is an order, which is no tensor")
+        _check(not isinstance(op, g.Decode | g.Quantize), f"the result `{name}` is packed; pass it through a `map`")
     visiting(graph)
 
 
@@ -122,7 +123,7 @@ def _tile_kernel(kernel: t.TileKernel, ready: set[Buffer]) -> set[Buffer]:
         _check(not isinstance(node, Axis | Reduce), "an axis was left untiled")
         if isinstance(node, t.Lane):
             _check(node.size > 1 and node.size & (node.size - 1) == 0, f"the lane {node.name} has size {node.size}")
-        if isinstance(node, t.Across | t.Part):
+        if isinstance(node, t.Across | t.Part | t.Repeat):
             _check(node.var in node.args[0].free, f"a value lacks the lane {node.var.name} that is reduced or split")
         if isinstance(node, t.Dot):
             a, b = node.args

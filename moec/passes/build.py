@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from moec.ir import graph as g
+from moec.ir.dtype import F8
 from moec.ir.expr import Expr, call, maximum, where
+from moec.ir.formats import FORMATS
 from moec.ir.graph import TOKEN, Dim, Element, Graph, Op, elementwise, tensor
 
 if TYPE_CHECKING:
@@ -106,7 +108,8 @@ class _Layer:
         on_input = gates if spec.weight_on == "input" else None
 
         def project(rows: Op, name: str, out: Dim, scale: Op | None = None) -> Op:
-            value: Op = g.GroupedGemm((rows, tensor(name, expert, out, rows.dims[1]), order), name=f"{name}_out")
+            weight = _weight(name, spec.weights, expert, out, rows.dims[1])
+            value: Op = g.GroupedGemm((rows, weight, order), name=f"{name}_out")
             if scale is not None:
                 # The product is linear in its rows, so a gate on the input is applied after it, in fp32.
                 value = elementwise(Expr.__mul__, value, scale, name=f"{name}_scaled")
@@ -115,10 +118,10 @@ class _Layer:
                 value = elementwise(Expr.__add__, value, bias, name=f"{name}_biased")
             return value
 
-        rows = g.Permute((self.x, order), name="rows")
+        rows = g.Permute((self.operand(self.x, spec.weights), order), name="rows")
         scale = g.Permute((on_input, order), name="row_gates") if on_input else None
         halves = [project(rows, name, inner, scale) for name in (["gate", "up"] if spec.gated else ["up"])]
-        out = _rounded(project(_activate(spec.activation_expr, halves, "act"), "down", hidden), "out")
+        out = _rounded(project(self.activate(spec.activation_expr, halves, "act", spec.weights), "down", hidden), "out")
         parts: list[Op] = [g.Combine((out, order) if on_input or not gates else (out, order, gates), name="routed")]
         if spec.identity_experts and gates:
             kept = elementwise(lambda gate, e: where((e >= spec.experts) & (e < spec.choices), gate, 0.0), gates, ids)
@@ -132,18 +135,36 @@ class _Layer:
             return []
         inner = Dim("shared_inner", spec.shared)
         names = ["shared_gate_proj", "shared_up"] if spec.shared_gated else ["shared_up"]
-        halves: list[Op] = [g.Linear((self.x, tensor(name, inner, hidden)), name=f"{name}_out") for name in names]
-        act = _activate(spec.shared_activation_expr, halves, "shared_act")
-        out = _rounded(g.Linear((act, tensor("shared_down", hidden, inner)), name="shared_down_out"), "shared_out")
+        form = spec.shared_weights
+        x = self.operand(self.x, form)
+        halves: list[Op] = [g.Linear((x, _weight(name, form, inner, hidden)), name=f"{name}_out") for name in names]
+        act = self.activate(spec.shared_activation_expr, halves, "shared_act", form)
+        down = _weight("shared_down", form, hidden, inner)
+        out = _rounded(g.Linear((act, down), name="shared_down_out"), "shared_out")
         if spec.shared_gate:
             weight = tensor("shared_gate", Dim("one", 1), hidden, element=Element.f32)
             logit = g.Reduce((g.Router((self.x, weight), name="shared_logit"),), "sum")
             out = elementwise(lambda value, logit: value * call("sigmoid", logit), out, logit, name="shared_gated")
         return [out]
 
+    def group(self, form: str) -> int:
+        """The channels that share a scale in what multiplies weights of this format; 0 if that is not quantised."""
+        fp8 = self.spec.activations == "fp8" and form in FORMATS and FORMATS[form].dtype == F8
+        return (FORMATS[form].block[1] or 128) if fp8 else 0
 
-def _activate(activation: Callable[[Expr, Expr], Expr], halves: list[Op], name: str) -> Op:
-    return elementwise(lambda *z: activation(z[0], z[-1]), *halves, element=Element.model, name=name)
+    def operand(self, value: Op, form: str) -> Op:
+        return g.Quantize((value,), self.group(form), name=f"{value.name}_codes") if self.group(form) else value
+
+    def activate(self, activation: Callable[[Expr, Expr], Expr], halves: list[Op], name: str, form: str) -> Op:
+        element = Element.f32 if self.group(form) else Element.model
+        return self.operand(elementwise(lambda *z: activation(z[0], z[-1]), *halves, element=element, name=name), form)
+
+
+def _weight(name: str, form: str, *dims: Dim) -> Op:
+    stored = tensor(name, *dims, element=Element(form))
+    if form not in FORMATS:
+        return stored
+    return g.Decode((stored, g.Input((), g.scale_type(stored.type), name=f"{name}_scale")), name=f"{name}_weight")
 
 
 def _rounded(value: Op, name: str) -> Op:

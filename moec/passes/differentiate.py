@@ -28,7 +28,7 @@ def differentiate(graph: Graph) -> Derivative:
     needed: set[Op] = set()
     for op in forward.ops:
         depends = isinstance(op, g.Input) or any(operand in needed for operand in op.operands)
-        if depends and op.type.element in ("model", "f32"):
+        if depends and op.type.element in ("model", "f32") and not isinstance(op, g.Decode):
             needed.add(op)
     parts: dict[Op, list[Op]] = {op: [] for op in needed}
     for name, op in forward.results.items():
@@ -53,6 +53,8 @@ def _operand_gradient(op: Op, position: int, gradient: Op) -> Op:
     match op:
         case g.Map():
             return _map_gradient(op, position, gradient)
+        case g.Quantize():
+            return gradient
         case g.Linear() if position == 0:
             return g.Linear((_rounded(gradient), _rounded(others[0])), name="back")
         case g.Linear() if isinstance(operand, g.Input):
@@ -149,7 +151,7 @@ def _cut(graph: Graph, gradients: dict[str, Op]) -> Derivative:
         saved[name] = elementwise(lambda z: z, op, element=Element.index if isinstance(op, g.TopK) else Element.model)
         return g.Input((), saved[name].type, name=name)
 
-    return Derivative(saved, rebuilt(gradients, stand_in))
+    return Derivative(saved, unquantized(rebuilt(gradients, stand_in)))
 
 
 def _is_product(op: Op) -> bool:
@@ -157,6 +159,16 @@ def _is_product(op: Op) -> bool:
     if isinstance(op, g.Map):
         return is_call(op.body, "add") and op.body.args == tuple(op.arguments) and _is_product(op.operands[0])
     return type(op) in (g.Linear, g.GroupedGemm)
+
+
+def unquantized(results: dict[str, Op]) -> dict[str, Op]:
+    """The results with no activation rounded to FP8."""
+    new: dict[Op, Op] = {}
+    for op in Graph(results).ops:
+        operands = tuple(new[operand] for operand in op.operands)
+        same = op if operands == op.operands else replace(op, operands=operands)
+        new[op] = operands[0] if isinstance(op, g.Quantize) else same
+    return {name: new[op] for name, op in results.items()}
 
 
 def rebuilt(results: dict[str, Op], stand_in: Callable[[Op], Op | None]) -> dict[str, Op]:

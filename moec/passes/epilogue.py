@@ -18,6 +18,7 @@ from moec.ir.tile import (
     Lane,
     Let,
     Part,
+    Repeat,
     Statement,
     TileKernel,
     lanes,
@@ -72,6 +73,8 @@ def _epilogue(stores: list[Store], slices: int) -> list[Statement]:
     if slices == 1 or not shapes or not any(isinstance(node, Dot) for node in nodes):
         return list(stores)
     lane = shapes[0][-1]
+    if any(isinstance(node, Across) and node.var is lane and node.op != "add" for node in nodes):
+        return list(stores)  # every slice would need the whole row's maximum
     sums = [node for node in nodes if isinstance(node, Across) and node.var is lane and node.op == "add"]
     wide = [store for store in stores if lane in store.place.free]
     result: list[Statement] = []
@@ -108,7 +111,7 @@ def _pieces(exprs: list[Expr], lane: Lane, slices: int) -> list[tuple[Lane, list
         if lane not in expr.free:
             return expr
         if expr not in memo:
-            if isinstance(expr, Fold | Dot | Part):
+            if isinstance(expr, Fold | Dot | Part | Repeat):
                 memo[expr] = Part(lane, index, narrow, (expr,))
             elif expr is lane:
                 memo[expr] = index * narrow.size + narrow

@@ -31,11 +31,19 @@ def fuse(program: Program[Kernel], schedule: Schedule) -> Program[Kernel]:
         chained |= {"logits"} if schedule.fuse_logits else set()
         chained |= {"scatter"} if chunks.axis.limit == 1 else set()
     kernels: list[Kernel] = []
-    for group in _launches(nests, chained):
+    guests = [nest for nest in nests if nest.stage == "quantize" and nest.reads() <= set(program.inputs)]
+    for group in _launches([nest for nest in nests if nest not in guests], chained):
         name = unique("_".join(dict.fromkeys(nest.stage for nest in group)), {kernel.name for kernel in kernels})
         if group[0].stage in chained:
             group = [_chain(group, chunks, schedule.chunk, token_count(program.max_tokens))]
         kernels.append(Kernel(name, tuple(group)))
+    for guest in guests:
+        # Quantising an input needs no launch of its own, unless the very first one reads the result.
+        reader = next(n for n, one in enumerate(kernels) if any(nest.reads() & guest.writes() for nest in one.nests))
+        if reader:
+            kernels[reader - 1] = replace(kernels[reader - 1], nests=(*kernels[reader - 1].nests, guest))
+        else:
+            kernels.insert(0, Kernel(guest.stage, (guest,)))
     return replace(program, kernels=tuple(kernels))
 
 

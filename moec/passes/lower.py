@@ -4,13 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from moec.ir import graph as g
-from moec.ir.dtype import F32, I32, I64, DType
+from moec.ir.dtype import F8, F32, I32, I64, DType
 from moec.ir.expr import ONE, TRUE, ZERO, Expr, cast, const, equal, evaluate, maximum, minimum, substitute, where
 from moec.ir.graph import ROW, TOKEN, Dim, Graph, Op
-from moec.ir.kernel import TOKENS, Axis, Kernel, Nest, Program, Range, Role, Store, View, axis, dense, reduce, span
+from moec.ir.kernel import (
+    TOKENS,
+    Axis,
+    Buffer,
+    Kernel,
+    Nest,
+    Program,
+    Range,
+    Role,
+    Store,
+    View,
+    axis,
+    dense,
+    reduce,
+    span,
+)
 from moec.ir.schedule import Schedule
+from moec.passes import packed
 from moec.passes.place import place, short_dims
 from moec.passes.rows import Rows, sorted_rows, unsorted_rows
 from moec.passes.top_k import top_k
@@ -71,6 +88,9 @@ class _Lowering:
         self.stages = place(graph, self.sorts)
         self.views: dict[Op, View] = {op: inputs[name] for name, op in graph.inputs.items()}
         self.short = short_dims(graph)
+        # An epilogue that quantises takes a group of columns at a time, and so must those that it may merge with.
+        self.groups = {(op.dims, stage): op.group for op, stage in self.stages.items() if isinstance(op, g.Quantize)}
+        self.scales: dict[Op, Buffer] = {}
         self.homes = self.paired_rows() | {graph.results[name]: home for name, home in outputs.items()}
 
     def paired_rows(self) -> dict[Op, Home]:
@@ -80,7 +100,9 @@ class _Lowering:
             if not isinstance(op, g.Map) or list(map(type, op.operands)) not in ([g.Linear] * 2, [g.GroupedGemm] * 2):
                 continue
             rows = [product.operands[0] for product in op.operands]
-            halves = [self.views[weight] for product in op.operands if (weight := product.operands[1]) in self.views]
+            weights = [product.operands[1] for product in op.operands]
+            weights = [weight.operands[0] if isinstance(weight, g.Decode) else weight for weight in weights]
+            halves = [self.views[weight] for weight in weights if weight in self.views]
             scratch = all(one in self.stages and one not in self.graph.results.values() for one in rows)
             stacked = len(halves) == 2 and halves[0].buffer == halves[1].buffer and halves[0].half != halves[1].half
             if scratch and stacked and rows[0] is not rows[1] and rows[0].type == rows[1].type:
@@ -89,6 +111,12 @@ class _Lowering:
         return homes
 
     def read(self, op: Op, *index: Expr, guard: Expr = TRUE) -> Expr:
+        if isinstance(op, g.Decode):
+            return packed.weight(op.format, *(self.views[operand] for operand in op.operands), index, guard)
+        if isinstance(op, g.Quantize):
+            if op in self.scales:
+                return packed.stored_activation(self.views[op], self.scales[op], op.group, index, guard)
+            return packed.activation(partial(self.read, op.operands[0]), op.group, _size(op.dims[1]), index, guard)
         value: Expr = self.views[op].load(*index, guard=guard)
         if value.dtype == I64:
             # Saturate, so that a huge id stays out of range instead of wrapping into it.
@@ -96,7 +124,7 @@ class _Lowering:
         return cast(value, F32 if value.dtype.floating else I32)
 
     def nests(self, op: Op) -> tuple[Nest, ...]:
-        if isinstance(op, g.Input):
+        if isinstance(op, g.Input | g.Decode) or (isinstance(op, g.Quantize) and op not in self.stages):
             return ()
         if isinstance(op, g.Sort):
             ids = op.operands[0]
@@ -117,8 +145,17 @@ class _Lowering:
                 at[dim] = (ranges[-1].axis,)
         if isinstance(op, g.Outer | g.GroupedOuter):
             ranges.sort(key=lambda item: (Role.unit, Role.rows, Role.cols).index(item.axis.role))
+        stage = self.stages.get(op, "")
+        if group := self.groups.get((op.dims, stage)):
+            ranges[-1:] = packed.group_ranges(ranges[-1].axis, group)
+            at[op.dims[-1]] = (ranges[-1].axis,)
         place = self.allocate(op, sizes).load(*_index(op, at))
-        return (Nest(tuple(ranges), (Store(place, cast(self.value(op, at), place.dtype)),), self.stages.get(op, "")),)
+        if isinstance(op, g.Quantize):
+            self.scales[op] = dense(f"{place.buffer.name}_scale", F32, *sizes[:-1], ranges[-2].axis.limit)
+            stores = packed.quantized(self.read(op.operands[0], *place.index), place, self.scales[op], *ranges[-2:])
+        else:
+            stores = (Store(place, cast(self.value(op, at), place.dtype)),)
+        return (Nest(tuple(ranges), stores, stage),)
 
     def axis(self, op: Op, dim: Dim) -> Axis:
         if dim == TOKEN:
@@ -132,7 +169,8 @@ class _Lowering:
 
     def allocate(self, op: Op, sizes: list[Expr]) -> View:
         output = op in self.graph.results.values()
-        home = self.homes.get(op) or Home(self.graph.names[op], storage_type(op.type.element, self.dtype, output))
+        dtype = F8 if isinstance(op, g.Quantize) else storage_type(op.type.element, self.dtype, output)
+        home = self.homes.get(op) or Home(self.graph.names[op], dtype)
         shape = sizes if home.at is None else [*sizes[: home.at], 2, *sizes[home.at :]]
         buffer = dense(home.name, home.dtype, *shape, kind="output" if output else "scratch")
         self.views[op] = View(buffer, home.at, home.half)

@@ -17,6 +17,7 @@ from moec.ir.verify import verify
 from moec.passes import tma
 from moec.passes.address import address
 from moec.passes.chain import chain_dots
+from moec.passes.coarse import repeat_coarse
 from moec.passes.epilogue import slice_epilogues
 from moec.passes.fuse import fuse
 from moec.passes.lower import Home, lower
@@ -34,6 +35,7 @@ TARGET_PASSES: dict[str, Callable[[Program[TileKernel]], Program[TileKernel]]] =
     for function in (
         chain_dots,
         tma.pair_dots,
+        repeat_coarse,
         tma.box_loads,
         slice_epilogues,
         tma.box_epilogues,

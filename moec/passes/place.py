@@ -36,7 +36,7 @@ class _Placer:
         found, stack = [], [op]
         while stack:
             step = stack.pop()
-            if step not in found and step not in self.stages and not isinstance(step, g.Input | g.Sort):
+            if step not in found and step not in self.stages and not isinstance(step, g.Input | g.Sort | g.Decode):
                 found.append(step)
                 stack += step.operands
         return found
@@ -51,6 +51,10 @@ class _Placer:
         long_sum = isinstance(op, g.Reduce) and op.operands[0].dims[1] not in self.short
         if long_sum or isinstance(op, g.Router | g.TopK | g.Outer | g.GroupedOuter) or op in self.results:
             self.store(op)
+        if isinstance(op, g.Quantize):
+            # The decode family's stripes are narrower than a group, so there the reader of a product quantises it.
+            narrow = not self.sorts and self.kinds(op) & _PRODUCTS
+            self.store(op.operands[0] if narrow else op)
 
     def must_store(self, op: Op, position: int, operand: Op) -> bool:
         kinds = self.kinds(operand)
@@ -58,6 +62,8 @@ class _Placer:
             return self.sorts
         if isinstance(op, g.Put):
             return True
+        if isinstance(op, g.Quantize):
+            return g.Combine in kinds
         if isinstance(op, g.Map):
             # A dense product beside the combine runs with the grouped ones, on the matrix units.
             return self.sorts and bool(kinds & _PRODUCTS) and any(g.Combine in self.kinds(one) for one in op.operands)
@@ -83,7 +89,7 @@ class _Placer:
         return sources[0] if narrower and isinstance(op, g.Map) else op
 
     def store(self, op: Op) -> None:
-        if op in self.stages or isinstance(op, g.Input | g.Sort):
+        if op in self.stages or isinstance(op, g.Input | g.Sort | g.Decode):
             return
         work = self.work(op)
         products = [step for step in work if type(step) in _PRODUCTS]
@@ -99,6 +105,8 @@ class _Placer:
             earlier = Graph({str(n): step.operands[0] for n, step in enumerate(products)}).ops
             second = any(type(step) in _PRODUCTS for step in earlier) or g.Combine in self.kinds(op)
             stage = "down" if second else "up"
+        elif isinstance(op, g.Quantize):
+            stage = "quantize"
         elif isinstance(op, g.Reduce) and op.operands[0].dims[1] not in self.short:
             stage = "sum"
         else:

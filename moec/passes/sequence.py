@@ -22,6 +22,7 @@ from moec.ir.tile import (
     Let,
     Part,
     Pointer,
+    Repeat,
     Statement,
     TileKernel,
     exprs,
@@ -142,6 +143,8 @@ def _hint(expr: Expr) -> str:
             return {"add": "total", "max": "largest", "min": "least"}[expr.op]
         case Fold() | Dot():
             return "acc"
+        case Repeat():
+            return "repeated"
         case Part():
             return "half"
     if is_call(expr, "add") and isinstance(expr.args[1], Lane) and len(shape) == 1:

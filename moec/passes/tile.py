@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from moec.ir.dtype import F32, I32
+from moec.ir.dtype import I32
 from moec.ir.expr import (
     ONE,
     TRUE,
@@ -15,15 +15,12 @@ from moec.ir.expr import (
     Expr,
     Var,
     all_of,
-    cast,
     cdiv,
     equal,
-    is_call,
     minimum,
     terms,
-    where,
 )
-from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Range, Reduce, Role, Store, identity
+from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Range, Reduce, Role, Store
 from moec.ir.schedule import Schedule, Tiling, power_of_two
 from moec.ir.target import Target
 from moec.ir.tile import (
@@ -31,7 +28,6 @@ from moec.ir.tile import (
     BLOCKS,
     Across,
     Body,
-    Dot,
     Fold,
     For,
     If,
@@ -40,10 +36,10 @@ from moec.ir.tile import (
     Statement,
     Sync,
     TileKernel,
-    lanes,
 )
+from moec.passes.coarse import separated, shifts
+from moec.passes.product import MATRIX_SIDE, masked, matrix_product, regrouped
 
-MATRIX_SIDE = 16  # the least that a matrix unit takes
 RANKS = {Role.rows: 0, Role.whole: 1, Role.cols: 3, Role.depth: 4}
 
 
@@ -68,6 +64,16 @@ class _Cut:
     first: Expr = TRUE  # whether this is the axis's first block
     after: frozenset[Var] = frozenset()  # the axes that its bounds depend on
 
+    def mask_for(self, *index: Expr) -> Expr:
+        """The mask of a load at this index, which may take the axis in runs, or be the same for the whole block."""
+        if not isinstance(self.mask, InRange) or not (own := [t for t in terms(self.index) if isinstance(t, Lane)]):
+            return self.mask
+        amounts = shifts(own[0], *index)
+        if len(amounts) != 1 or 0 in amounts:
+            return self.mask if amounts else TRUE
+        corner, amount = sum((term for term in terms(self.index) if term is not own[0]), ZERO), amounts.pop()
+        return InRange(((corner >> amount) + (own[0] >> amount), cdiv(self.mask.args[1], 1 << amount)))
+
 
 def _tile_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> TileKernel:
     tiling = schedule.tiling(kernel.nests[0].stage)
@@ -76,7 +82,7 @@ def _tile_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> TileKern
     most: Expr = ZERO
     # Nests whose size is read from memory go last, so that the others know where their tiles begin.
     for nest in sorted(kernel.nests, key=lambda nest: any(isinstance(item.stop, Load) for item in nest.ranges)):
-        scope = _Scope(schedule, tiling, {})
+        scope = _Scope(schedule, schedule.tiling(nest.stage), {})
         counts, bounds = zip(*(scope.blocks(item) for item in nest.ranges), strict=True)
         count, bound = math.prod(counts, start=ONE), math.prod(bounds, start=ONE)
         number = Var("tile", I32) if persistent else BLOCK - most
@@ -98,7 +104,12 @@ def _tile_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> TileKern
 
 def _coordinates(number: Expr, nest: Nest, counts: tuple[Expr, ...], group: int) -> list[Expr]:
     """Split a tile's number among the axes, last axis fastest, in bands of `group` row tiles."""
-    if group > 1 and len(counts) > 1 and nest.ranges[-1].axis.role == Role.cols and counts[-1] is not ONE:
+    columns = nest.ranges[-1].axis.role == Role.cols
+    if group > 1 and len(counts) > 2 and nest.ranges[-1].axis.role == Role.whole and counts[-1] is ONE:
+        # Groups of columns are tiles like any others.
+        parts = replace(nest.ranges[-2], axis=nest.ranges[-2].axis.replace(role=Role.cols))
+        return [*_coordinates(number, replace(nest, ranges=(*nest.ranges[:-2], parts)), counts[:-1], group), ZERO]
+    if group > 1 and len(counts) > 1 and columns and counts[-1] is not ONE:
         rows, band = math.prod(counts[:-1], start=ONE), counts[-1] * group
         if rows is not ONE:
             top = number // band * group
@@ -117,11 +128,12 @@ class _Scope:
 
     def __init__(self, schedule: Schedule, tiling: Tiling, cuts: Mapping[Var, _Cut]) -> None:
         self.schedule, self.tiling, self.cuts = schedule, tiling, cuts
+        self.steps: dict[Var, int] = {}  # what the enclosing folds' variables are multiples of
         self.memo: dict[tuple[Expr, frozenset[tuple[Var, _Cut]]], Expr] = {}
 
-    def with_cut(self, axis: Axis, cut: _Cut) -> _Scope:
+    def with_cut(self, axis: Axis, cut: _Cut, step: Var | None = None) -> _Scope:
         scope = _Scope(self.schedule, self.tiling, {**self.cuts, axis: cut})
-        scope.memo = self.memo
+        scope.memo, scope.steps = self.memo, self.steps | ({} if step is None else {step: self.size(axis)})
         return scope
 
     def size(self, axis: Axis) -> int:
@@ -196,9 +208,9 @@ class _Scope:
             else:
                 args = [self.value(arg) for arg in expr.args]
                 if isinstance(expr, Load):
-                    masks = [cut.mask for var, cut in self.cuts.items() if var in expr.free]
+                    masks = [cut.mask_for(*args) for var, cut in self.cuts.items() if var in expr.free]
                     args[0] = all_of([*masks, args[0]])
-                self.memo[key] = expr.with_args(tuple(args))
+                self.memo[key] = separated(expr.with_args(tuple(args)), self.steps)
         return self.memo[key]
 
     def reduction(self, node: Reduce) -> Expr:
@@ -208,7 +220,7 @@ class _Scope:
         counted = not node.dtype.floating and axis.role != Role.whole
         exact = step is not None or not any(isinstance(var, Axis) for var in node.args[2].free)
         cut = self.cut(axis, start if step is None else step, start, stop, exact, counted)
-        body = self.with_cut(axis, cut).value(node.args[0])
+        body = self.with_cut(axis, cut, step if start is ZERO else None).value(node.args[0])
 
         def loop(term: Expr) -> Expr:
             return (
@@ -216,39 +228,15 @@ class _Scope:
             )
 
         if size == 1:
-            return loop(_masked(body, cut.mask, node.op))
+            return loop(masked(body, cut.mask, node.op))
         lane = self.lane(axis, counted)
-        if node.op == "add" and (product := self.dot(body, lane, cut.mask)) is not None:
-            return loop(product)
+        if node.op == "add" and (product := matrix_product(body, lane, step, cut.mask, tiling.swap)) is not None:
+            return loop(product[0]) * product[1]
+        if node.op == "add" and (product := regrouped(body, lane, step, cut.mask)) is not None:
+            return Across("add", lane, (loop(product[0]),)) * product[1]
         mask = cut.mask if lane in body.free else InRange((cut.index, stop))
-        return Across(node.op, lane, (loop(_masked(body, mask, node.op)),))
-
-    def dot(self, body: Expr, lane: Lane, mask: Expr) -> Expr | None:
-        """The sum of `body` over the lane as a matrix product, if it is one that fills a matrix unit."""
-        if not is_call(body, "mul") or body.dtype != F32:
-            return None
-        shapes = [lanes(factor) for factor in body.args]
-        if any(len(shape) != 2 or lane not in shape for shape in shapes) or shapes[0] == shapes[1]:
-            return None
-        if min(side.size for side in lanes(body)) < MATRIX_SIDE:
-            return None
-        narrow = {_narrow(factor).dtype for factor in body.args}
-        dtype = narrow.pop() if len(narrow) == 1 else F32
-        a, b = (cast(_masked(factor, mask, "add"), dtype if dtype.floating else F32) for factor in body.args)
-        return Dot(lane, (b, a) if self.tiling.swap else (a, b))
+        return Across(node.op, lane, (loop(masked(body, mask, node.op)),))
 
 
 def _dependent(item: Range) -> bool:
     return bool((item.start.free | item.stop.free) - {TOKENS})
-
-
-def _narrow(value: Expr) -> Expr:
-    return value.args[0] if is_call(value, "cast") else value
-
-
-def _masked(value: Expr, mask: Expr, op: str) -> Expr:
-    """The value where the mask holds, and elsewhere what leaves the reduction unchanged."""
-    factors = [_narrow(factor) for factor in terms(value, "mul")]
-    if op == "add" and all(isinstance(load, Load) and mask in terms(load.guard, "and") for load in factors):
-        return value
-    return where(mask, value, identity(op, value.dtype))

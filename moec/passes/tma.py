@@ -16,6 +16,7 @@ from moec.ir.tile import (
     InRange,
     Lane,
     Part,
+    Repeat,
     TileKernel,
     Window,
     exprs,
@@ -23,6 +24,7 @@ from moec.ir.tile import (
     map_exprs,
     map_stores,
 )
+from moec.passes.product import reads_codes
 
 _ALIGNMENT, _LONGEST_SIDE, _MOST_DIMS = 16, 256, 5
 _PAIR = Lane("pair", I32, 2, 2)
@@ -68,12 +70,22 @@ def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
 
 def box_loads(program: Program[TileKernel]) -> Program[TileKernel]:
     def rule(node: Expr) -> Expr | None:
-        if not isinstance(node, Dot) or node.args[0].dtype.size != 2:
+        if not isinstance(node, Dot) or node.args[0].dtype.size > 2:
             return None
-        boxes = [_box(arg, node.var) for arg in node.args]
-        return node.with_args(tuple(arg if box is None else box for arg, box in zip(node.args, boxes, strict=True)))
+        return node.with_args(tuple(_boxed(arg, node.var) for arg in node.args))
 
     return _each(program, lambda kernel: map_exprs(kernel.body, lambda expr: rewrite(expr, rule)))
+
+
+def _boxed(operand: Expr, depth: Lane) -> Expr:
+    """The operand as a box, or with its packed codes as one."""
+    if (box := _box(operand, depth)) is not None:
+        return box
+    if isinstance(operand, Load) or not reads_codes(operand):
+        return operand
+    if isinstance(operand, Repeat) and operand.into is depth:
+        depth = operand.var
+    return operand.with_args(tuple(_boxed(arg, depth) if reads_codes(arg) else arg for arg in operand.args))
 
 
 def box_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from moec.ir import graph as g
-from moec.ir.dtype import DType
+from moec.ir.dtype import F8, DType
+from moec.ir.formats import FORMATS, FP8_MAX, Format
 from moec.ir.interpret import interpret, top_k
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer
@@ -18,6 +19,8 @@ from moec.runtime.entry import derivative
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _KEY_ROUNDING = 2e-5  # what an fp32 sum over the hidden size may lose, relative to a row's largest key
+_FP8_STEP = 2**-4  # a sum that differs in its last bit may round one activation the other way, by this much
+_CODE_SIZE = {"fp8": 100.0, "mxfp4": 3.4, "int4": 5.4}  # what a random code is worth, about
 _TABLE_ROWS = 1000
 _TOKENS_AT_ONCE = 8192  # bounds the reference's memory
 
@@ -28,10 +31,24 @@ class Comparison:
     worst_token: float
     misrouted: int  # tokens whose ids are no top-k of the float64 keys
     tolerance: float
+    token_tolerance: float
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.tolerance and self.worst_token <= self.tolerance and not self.misrouted
+        return self.error <= self.tolerance and self.worst_token <= self.token_tolerance and not self.misrouted
+
+
+def tolerances(graph: g.Graph, dtype: torch.dtype) -> tuple[float, float]:
+    """The error allowed over a whole output, and for one token."""
+    if any(isinstance(op, g.Quantize) for op in graph.ops):
+        return TOLERANCE[torch.bfloat16], _FP8_STEP
+    return TOLERANCE[dtype], TOLERANCE[dtype]
+
+
+def called_graph(op: CompiledLayer, entry: str, tensors: Mapping[str, Tensor]) -> g.Graph:
+    """The graph that a call with these tensors runs."""
+    device = "cuda" if op.definition.simulate else next(iter(tensors.values())).device.type
+    return op.definition.graph(entry, tensors, device)
 
 
 def random_inputs(
@@ -51,7 +68,14 @@ def random_inputs(
         per_token = layout.has_tokens(graph, keyword)
         shape = [size or (tokens if per_token else _TABLE_ROWS) for size in layout.expected_shape(graph, keyword)]
         kind = layout.usual_dtype(graph, keyword, model).to_torch()
-        if kind.is_floating_point:
+        if keyword in tensors:
+            continue  # scales, made with their codes
+        if (form := FORMATS.get(layout.supplied(graph, keyword)[0].type.element)) is not None:
+            name = f"{keyword}_scale"
+            scales = [size or 0 for size in layout.expected_shape(graph, name)]
+            tensors[keyword], drawn = _random_packed(form, shape, scales, generator)
+            tensors[name] = drawn.to(layout.usual_dtype(graph, name, model).to_torch())
+        elif kind.is_floating_point:
             spread = 1.0 if per_token else 0.05 if keyword.endswith("bias") else shape[-1] ** -0.5
             tensors[keyword] = torch.empty(shape, dtype=kind, device=device).normal_(0, spread, generator=generator)
         elif keyword == "counts":
@@ -64,6 +88,20 @@ def random_inputs(
             merit = torch.rand(shape[0], max(experts, shape[1]), generator=generator, device=device)
             tensors[keyword] = merit.topk(shape[1]).indices
     return tensors
+
+
+def _random_packed(form: Format, shape: list[int], scales: list[int], source: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Codes, and scales that differ from block to block, with no unpacked copy."""
+    codes = torch.empty(shape, dtype=torch.uint8, device=source.device)
+    for part in codes.view(-1).split(2**26):
+        if form.dtype == F8:
+            normal = torch.empty(len(part), device=source.device).normal_(0, _CODE_SIZE["fp8"], generator=source)
+            part.copy_(normal.clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8))
+        else:
+            part.random_(0, 256, generator=source)
+    powers = torch.empty(scales, device=source.device).uniform_(-1, 1, generator=source)
+    powers -= math.log2(_CODE_SIZE[form.name.partition("_")[0]] * math.sqrt(shape[-1] * form.per_byte))
+    return codes.view(form.dtype.to_torch()), powers.round() + 127 if form.scale_dtype else powers.exp2()
 
 
 def graph_inputs(graph: g.Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -107,13 +145,14 @@ def compare(
     if out is None:
         out = op._run(entry, {"x": tensors["x"], **tensors})[0]
     expected, wrong = reference(op, tensors, entry)
-    return Comparison(*distance(out, expected), wrong, TOLERANCE[tensors["x"].dtype])
+    allowed = tolerances(called_graph(op, entry, tensors), tensors["x"].dtype)
+    return Comparison(*distance(out, expected), wrong, *allowed)
 
 
 @torch.no_grad()
 def reference(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: str = "forward") -> tuple[Tensor, int]:
     """The first result in float64, on the op's own ids, and how many tokens those ids misroute."""
-    graph = op.definition.graph(entry, tensors)
+    graph = called_graph(op, entry, tensors)
     inputs, result = graph_inputs(graph, tensors), next(iter(graph.results.values()))
     choice = next((step for step in graph.ops if isinstance(step, g.TopK)), None)
     wanted = g.Graph({"result": result} | ({"keys": choice.operands[0]} if choice else {}))
@@ -140,15 +179,21 @@ def _own_ids(op: CompiledLayer, graph: g.Graph, choice: g.TopK, tensors: Mapping
     return op._run("route", {name: tensors[name] for name in needed})[0]
 
 
+def learns(keyword: str, tensor: Tensor) -> bool:
+    """Whether an input may have a gradient: packed weights and their scales are frozen."""
+    frozen = keyword.endswith("_scale") and keyword != "expert_scale"
+    return tensor.is_floating_point() and tensor.itemsize > 1 and not frozen
+
+
 def compare_gradients(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: str = "forward") -> dict[str, float]:
     """Each gradient's distance from float64 autograd's, for random gradients of the results.
 
     Those of `x` are judged for each token too. The contract allows twice `TOLERANCE`.
     """
-    graph = op.definition.graph(entry, tensors)
+    graph = called_graph(op, entry, tensors)
     assert graph.lead is not None
     dtype = tensors[graph.lead.name].dtype
-    leaves = {name: tensor.detach().requires_grad_(tensor.is_floating_point()) for name, tensor in tensors.items()}
+    leaves = {name: tensor.detach().requires_grad_(learns(name, tensor)) for name, tensor in tensors.items()}
     outputs = op._run(entry, {graph.lead.name: leaves[graph.lead.name], **leaves})
     generator = torch.Generator(outputs[0].device).manual_seed(0)
     seeds = {

@@ -18,8 +18,8 @@ from moec.runtime import ops
 from moec.runtime.definition import Definition
 from moec.spec import LayerSpec
 
-# Autocast leaves these as they are: the kernels read them in fp32, and no matrix unit does.
-_NEVER_CAST = frozenset(("selection_bias", "router_bias", "expert_scale", "gates", "residual"))
+# Autocast leaves these and all scales as they are: the kernels read them in fp32, and no matrix unit does.
+_NEVER_CAST = frozenset(("selection_bias", "router_bias", "gates", "residual"))
 
 
 class CompiledLayer:
@@ -77,7 +77,7 @@ class CompiledLayer:
                 continue
             if not isinstance(tensor, Tensor):
                 raise InputError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
-            tensors.append(_autocast(tensor) if autocast and name not in _NEVER_CAST else tensor)
+            tensors.append(_autocast(tensor) if autocast and _is_cast(name) else tensor)
             signature += " " + name
         return self._text, signature, tensors
 
@@ -85,9 +85,13 @@ class CompiledLayer:
         return f"CompiledLayer({self._text})"
 
 
+def _is_cast(keyword: str) -> bool:
+    return keyword not in _NEVER_CAST and not keyword.endswith("_scale")
+
+
 def _autocast(tensor: Tensor) -> Tensor:
     kind = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    eligible = tensor.is_floating_point() and tensor.itemsize in (2, 4) and torch.is_autocast_enabled(kind)
     return tensor.to(torch.get_autocast_dtype(kind)) if eligible else tensor
 
 

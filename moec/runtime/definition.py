@@ -62,20 +62,25 @@ class Definition:
         options = [self.recompute, self.batch_invariant, self.bundle]
         return json.dumps([layer, self.target, self.backend, self.simulate, schedule, *options], separators=(",", ":"))
 
-    def graph(self, entry: str = "forward", given: Collection[str] = ()) -> Graph:
-        """`entry` is an `Entry`, as text. `given` holds the call's keywords."""
+    def graph(self, entry: str = "forward", given: Collection[str] | None = None, device: str = "cuda") -> Graph:
+        """`entry` is an `Entry`, as text. `given` holds the call's keywords; by default, weights are as the spec says.
+
+        `device` is the target's, since only a GPU has FP8 products.
+        """
         parsed = Entry.parse(entry)
         if isinstance(self.layer, LayerSpec):
-            return phase_graph(_built(self.layer, parsed.name, frozenset(given) & {"ids", "residual"}), parsed)
+            scales = frozenset(name for name in (self.layer.scales if given is None else given) if name in _SCALES)
+            spec = _as_called(self.layer, scales, device == "cuda")
+            return phase_graph(_built(spec, parsed.name, frozenset(given or ()) & {"ids", "residual"}), parsed)
         if parsed.name != "forward":
             raise InputError(f"`{parsed.name}` needs an op compiled from a LayerSpec; a graph has just its own results")
         return phase_graph(self.layer, parsed)
 
-    def shape(self, dtype: DType, entry: str = "forward") -> Shape:
+    def shape(self, dtype: DType, entry: str = "forward", given: Collection[str] | None = None) -> Shape:
         # Entry points are scheduled as the whole layer is, so that `route` rounds its logits the same way.
         parsed = Entry.parse(entry)
-        shape = Shape.of(self.graph("grouped" if parsed.name == "grouped" else "forward"), dtype)
-        return replace(shape, backward=parsed.phase == "backward")
+        shape = Shape.of(self.graph("grouped" if parsed.name == "grouped" else "forward", given), dtype)
+        return replace(shape, backward=True, fp8_products=False) if parsed.phase == "backward" else shape
 
     def plan(
         self,
@@ -86,10 +91,10 @@ class Definition:
         tf32: bool = False,
         observe: Observer | None = None,
     ) -> Plan:
-        graph, parsed = self.graph(entry, layouts), Entry.parse(entry)
+        graph, parsed = self.graph(entry, layouts, target.device), Entry.parse(entry)
         assert graph.lead is not None
         dtype = layouts[graph.lead.name].dtype
-        shape = self.shape(dtype, entry)
+        shape = self.shape(dtype, entry, None if parsed.name.startswith("route") else layouts)
         typical = min(max_tokens, INVARIANT_TOKENS[target.device]) if self.batch_invariant else max_tokens
         schedule, origin = (self.schedule, "given") if self.schedule else choose(shape, target, typical)
         if not self.schedule and "router" in layouts and layouts["router"].dtype != dtype:
@@ -111,6 +116,17 @@ class Definition:
 
 
 _built = lru_cache(256)(build)
+_ROUTED_SCALES = {f"{name}_scale" for name in ("gate_up", "gate", "up", "down")}
+_SCALES = _ROUTED_SCALES | {f"shared_{name}_scale" for name in ("gate_up", "gate_proj", "up", "down")}
+
+
+@lru_cache(1024)
+def _as_called(spec: LayerSpec, scales: frozenset[str], fp8_products: bool) -> LayerSpec:
+    """Weights that come with no scales are not packed, whatever format the model was published in."""
+    weights = spec.weights if scales & _ROUTED_SCALES else "model"
+    shared = spec.shared_weights if scales - _ROUTED_SCALES else "model"
+    activations = spec.activations if fp8_products and "fp8" in weights + shared else "model"
+    return replace(spec, weights=weights, shared_weights=shared, activations=activations)
 
 
 @lru_cache(1024)

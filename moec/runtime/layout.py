@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from moec.errors import InputError
-from moec.ir.dtype import F32, I32, I64, DType
+from moec.ir.dtype import BF16, F8, F32, I32, I64, U8, DType
 from moec.ir.expr import Expr, const
+from moec.ir.formats import FORMATS
 from moec.ir.graph import ROW, TOKEN, Graph, Input, Op
 from moec.ir.kernel import Buffer, View, dense
 from moec.passes.lower import token_count
@@ -17,7 +18,9 @@ from moec.passes.lower import token_count
 STACKED = {
     "gate_up": ("gate", "up", 1),
     "gate_up_bias": ("gate_bias", "up_bias", 1),
+    "gate_up_scale": ("gate_scale", "up_scale", 1),
     "shared_gate_up": ("shared_gate_proj", "shared_up", 0),
+    "shared_gate_up_scale": ("shared_gate_proj_scale", "shared_up_scale", 0),
 }
 
 
@@ -51,6 +54,8 @@ def check_keywords(graph: Graph, given: list[str]) -> None:
         if not supplied(graph, keyword):
             close = difflib.get_close_matches(keyword, [name for name in usual if name not in given], 1)
             hint = f"; did you mean `{close[0]}`?" if close else f"; it takes {', '.join(usual)}"
+            if keyword.endswith("_scale") and supplied(graph, keyword.removesuffix("_scale")):
+                hint = "; its spec has to name the weights' format, as `spec.quantized(format)` does"
             raise InputError(f"this layer has no use for `{keyword}`{hint}")
         for op in supplied(graph, keyword):
             if sources.setdefault(op.name, keyword) != keyword:
@@ -72,7 +77,9 @@ def expected_shape(graph: Graph, keyword: str) -> tuple[int | None, ...]:
 def tensor_shape(graph: Graph, op: Op) -> tuple[int | None, ...]:
     """Outside the kernels, rows are [token, slot]: the same number of them, in their sorted order."""
     dims = (*graph.sort.operands[0].dims, *op.dims[1:]) if graph.sort and op.dims[0] == ROW else op.dims
-    return tuple(dim.size for dim in dims)
+    *outer, last = (dim.size for dim in dims)
+    form = FORMATS.get(op.type.element)
+    return *outer, last // form.per_byte if form and last else last
 
 
 def has_tokens(graph: Graph, keyword: str) -> bool:
@@ -80,9 +87,18 @@ def has_tokens(graph: Graph, keyword: str) -> bool:
 
 
 def usual_dtype(graph: Graph, keyword: str, model: DType) -> DType:
-    if supplied(graph, keyword)[0].type.element == "index":
+    element = supplied(graph, keyword)[0].type.element
+    if element == "index":
         return I64
+    if packed := _packed_dtype(element):
+        return packed
+    if keyword.endswith("_scale") and (codes := supplied(graph, keyword.removesuffix("_scale"))):
+        return F32 if _packed_dtype(codes[0].type.element) == F8 else BF16
     return F32 if keyword in ("selection_bias", "gates", "d_gates", "d_logits") else model
+
+
+def _packed_dtype(element: str) -> DType | None:
+    return FORMATS[element].dtype if element in FORMATS else U8 if element == "e8m0" else None
 
 
 def usual_layouts(graph: Graph, model: DType, table_rows: int = 2**17) -> dict[str, Layout]:
@@ -113,6 +129,10 @@ def check_dtypes(graph: Graph, dtypes: Mapping[str, DType | None], names: Mappin
         raise InputError(f"`{lead}` is {names[lead]}; moec computes in bfloat16, float16 or float32")
     for keyword, dtype in dtypes.items():
         element = supplied(graph, keyword)[0].type.element
+        if (packed := _packed_dtype(element)) and dtype != packed:
+            raise InputError(f"`{keyword}` is {names[keyword]}, but {element} is stored as {packed.name}")
+        if element == "model" and dtype in (F8, U8):
+            raise InputError(f"`{keyword}` is packed, so it needs `{keyword}_scale` and a spec that names its format")
         if element == "model" and dtype != model:
             raise InputError(
                 f"`{keyword}` is {names[keyword]}, but `{lead}` is {names[lead]}; convert one, or use autocast"
@@ -122,6 +142,15 @@ def check_dtypes(graph: Graph, dtypes: Mapping[str, DType | None], names: Mappin
         if element == "f32" and not (dtype and dtype.computes):
             raise InputError(f"`{keyword}` is {names[keyword]}, and must be bfloat16, float16 or float32")
     return model
+
+
+def _in_words(codes: Buffer) -> Buffer:
+    """4-bit codes are decoded eight to a register, where their strides allow."""
+    *outer, inner = codes.strides
+    if codes.dtype != U8 or not codes.aligned or inner != 1 or any(stride % 4 for stride in outer):
+        return codes
+    shape, strides = (*codes.shape[:-1], codes.shape[-1] // 4), (*(stride // 4 for stride in outer), 1)
+    return replace(codes, dtype=I32, shape=shape, strides=strides)
 
 
 def views(graph: Graph, layouts: Mapping[str, Layout], max_tokens: int) -> tuple[dict[str, View], list[str]]:
@@ -147,6 +176,8 @@ def views(graph: Graph, layouts: Mapping[str, Layout], max_tokens: int) -> tuple
             shape.insert(at, const(2))
             strides.insert(at, layout.twin)
         buffer = Buffer(name, layout.dtype, tuple(shape), tuple(strides), "input", layout.aligned)
+        if ops[0].type.element in FORMATS:
+            buffer = _in_words(buffer)
         found |= {input_name: View(buffer, at, half) for half, input_name in enumerate(pair)}
         owners.append(keyword)
     return found, owners

@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import ceil
 
 from moec.ir.schedule import Tiling, power_of_two
-from moec.passes.tile import MATRIX_SIDE
+from moec.passes.product import MATRIX_SIDE
 from moec.scheduling.job import Job, Structure
 
 NEVER = float("inf")  # the tiling would spill, or not fit

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from moec.backends.gpu import Operand
 from moec.backends.launch import IntParam, Param, PointerParam, Source, TensorMapParam
 from moec.ir import tile as t
-from moec.ir.dtype import BOOL, F32, DType
+from moec.ir.dtype import BOOL, F8, F32, DType
 from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, unique, walk
 from moec.ir.kernel import TOKENS, Access, Store, identity
 from moec.ir.tile import Lane, lanes
@@ -17,11 +17,13 @@ from moec.ir.tile import Lane, lanes
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"},
     **{"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "xor": "^"},
+    **{"lshift": "<<", "rshift": ">>"},
 }
 _FUNCTIONS = {
     **{op: f"tl.{op}({{}})" for op in ("exp", "log", "erf", "sigmoid", "abs")},
     **{op: f"libdevice.{op}({{}})" for op in ("tanh", "log1p")},
     "sqrt": "tl.sqrt_rn({})",
+    "quotient": "tl.div_rn({}, {})",
     "min": "tl.minimum({}, {})",
     "max": "tl.maximum({}, {})",
     "where": "tl.where({}, {}, {})",
@@ -63,7 +65,7 @@ def _sizes(shape: Shape) -> tuple[int, ...]:
 
 
 def _type(dtype: DType) -> str:
-    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+    return f"tl.{ {BOOL: 'int1', F8: 'float8e4nv'}.get(dtype, dtype.name) }"
 
 
 def emit(kernel: t.TileKernel, tf32: bool = False) -> tuple[Source, list[Operand]]:
@@ -170,9 +172,12 @@ class _Emitter:
                 tensor = self.dot(dot, f", {name}")
                 self.line(f"{name} = {tensor.text}")
             return tensor.shape
-        text = self.text(term, lanes(term))
+        # A scaled product is summed the way round that the matrix unit gives it.
+        scaled = [self.named[dot] for dot in terms(term, "mul") if isinstance(dot, t.Dot) and dot in self.named]
+        order = tuple(scaled[0].lanes) if scaled else lanes(term)
+        text = self.text(term, order)
         self.line(f"{name} += {text}" if fold.op == "add" else f"{name} = {_FUNCTIONS[fold.op].format(name, text)}")
-        return _apart(lanes(term))
+        return _apart(order)
 
     def store(self, store: Store) -> None:
         place, order = store.place, lanes(store.place)
@@ -218,7 +223,8 @@ class _Emitter:
             case Lane():
                 return _Tensor(f"tl.arange(0, {value.size})", ((value,),))
             case t.Flat():
-                text = f"tl.load({self.pointer(value, order)}{self.mask(value, order, ', other=0')})"
+                other = ", other=0.0" if value.dtype == F8 else ", other=0"
+                text = f"tl.load({self.pointer(value, order)}{self.mask(value, order, other)})"
             case t.Box():
                 return _Tensor(f"{self.param(value)}.load({self.corner(value)})", value.spans)
             case t.Dot():
@@ -228,6 +234,8 @@ class _Emitter:
                 text = f"{_ACROSS[value.op]}({self.text(value.args[0], inner)}, {inner.index(value.var)})"
             case t.Part():
                 return self.part(value, name)
+            case t.Repeat():
+                return self.repeat(value)
             case _:
                 text = self.compute(value, order)
         return _Tensor(text, _apart(order))
@@ -260,6 +268,13 @@ class _Emitter:
             self.splits[key] = _Tensor(f"{name}_split", rest)
         return _Tensor(f"{self.splits[key].text}[{part.index}]", self.splits[key].shape)
 
+    def repeat(self, repeat: t.Repeat) -> _Tensor:
+        order, copies = lanes(repeat), Lane("copies", repeat.var.dtype, repeat.into.size // repeat.var.size, 0)
+        shape = tuple((repeat.var, copies) if lane is repeat.into else (lane,) for lane in order)
+        apart = tuple(lane for side in shape for lane in side)
+        filled = _Tensor(self.filled(self.text(repeat.args[0], apart), repeat.args[0], apart), _apart(apart))
+        return _Tensor(filled.arranged(shape), _apart(order))
+
     def text(self, value: Expr, order: tuple[Lane, ...]) -> str:
         """The value, ready to broadcast against a block whose lanes are `order`."""
         if isinstance(value, Const):
@@ -268,7 +283,7 @@ class _Emitter:
             return value.name
         if value not in self.named and isinstance(value, Call | t.InRange | t.Pointer):
             return self.compute(value, order)
-        own = lanes(value)
+        own = tuple(lane for lane in order if lane in value.free)
         text = self.tensor(value).arranged(_apart(own))
         return text if own in ((), order) else f"{text}[{', '.join(':' if lane in own else 'None' for lane in order)}]"
 

@@ -9,12 +9,15 @@ import threading
 from typing import Any
 
 from moec.backends.launch import Source
-from moec.ir.dtype import BF16, BOOL, F16, F32, I32, I64
+from moec.ir.dtype import BF16, BOOL, F8, F16, F32, I16, I32, I64, U8
 
 # The simulator patches `triton.language` while it runs, and the compiler's front end reads it.
 LANGUAGE_LOCK = threading.RLock()
 
-TYPE_NAMES = {BOOL: "u1", I32: "i32", I64: "i64", F16: "fp16", BF16: "bf16", F32: "fp32"}
+TYPE_NAMES = {
+    **{BOOL: "u1", U8: "u8", I16: "i16", I32: "i32", I64: "i64"},
+    **{F8: "fp8e4nv", F16: "fp16", BF16: "bf16", F32: "fp32"},
+}
 
 
 def load_kernel(source: Source, tree: ast.Module | None = None, **names: Any) -> Any:

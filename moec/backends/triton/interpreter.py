@@ -15,6 +15,7 @@ from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.language.extra import cuda, libdevice
@@ -31,10 +32,12 @@ from moec.backends.triton.shortcuts import numpy_type, wrap
 from moec.backends.triton.tma import Descriptor
 from moec.errors import SimulationError
 from moec.ir.dtype import DType
+from moec.ir.formats import FP8_MAX
 
 # Each buffer sits in the middle of a window of addresses of its own, so a stray pointer still tells whose it is.
 WINDOW_BITS = 48
 
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 _REDUCTIONS: dict[str, Any] = {"_sum_combine": np.add, "_elementwise_max": np.fmax, "_elementwise_min": np.fmin}
 
 
@@ -43,7 +46,9 @@ def _base(position: int) -> int:
 
 
 def _widen(value: TensorHandle) -> np.ndarray:
-    """The numbers in `value`. The interpreter keeps bf16 as raw bits."""
+    """The numbers in `value`. The interpreter keeps bf16 and FP8 as raw bits."""
+    if value.dtype.scalar.is_fp8e4nv():
+        return _E4M3[value.data]
     if value.dtype.scalar.is_bf16():
         return (value.data.astype(np.uint32) << 16).view(np.float32)
     return value.data
@@ -51,6 +56,9 @@ def _widen(value: TensorHandle) -> np.ndarray:
 
 def _narrow(numbers: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     """`numbers` as `dtype`, rounded to nearest even."""
+    if dtype.is_fp8e4nv():  # the GPU saturates, where torch gives NaN
+        saturated = torch.tensor(np.clip(numbers, -FP8_MAX, FP8_MAX), dtype=torch.float32)
+        return TensorHandle(saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), dtype)
     if not dtype.is_bf16():
         return TensorHandle(numbers.astype(numpy_type(dtype), copy=False), dtype)
     bits = numbers.astype(np.float32, copy=False).view(np.uint32)
@@ -79,8 +87,9 @@ class Builder(stock.InterpreterBuilder):
         return _narrow(_widen(source), dtype.scalar)
 
     def create_fp_to_fp(self, source: TensorHandle, dtype: tl.dtype, rounding: Any) -> TensorHandle:
-        if source.dtype.is_fp8() or dtype.scalar.is_fp8() or rounding == ir.ROUNDING_MODE.RTZ:
-            raise NotImplementedError("the simulator has no model of FP8, or of rounding towards zero")
+        others = any(one.is_fp8() and not one.is_fp8e4nv() for one in (source.dtype, dtype.scalar))
+        if others or rounding == ir.ROUNDING_MODE.RTZ:
+            raise NotImplementedError("the simulator has no model of FP8 other than e4m3, or of rounding towards zero")
         return self.cast_impl(source, dtype)
 
     def create_histogram(self, *_: Any) -> TensorHandle:

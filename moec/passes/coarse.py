@@ -1,0 +1,73 @@
+"""Values that change once in a run of a lane's elements, such as a word of eight codes or a group's scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from moec.ir.expr import ZERO, Const, Expr, Var, is_call, rewrite, terms, walk
+from moec.ir.kernel import Load, Program
+from moec.ir.tile import Lane, Repeat, TileKernel, lanes, map_exprs
+
+
+def separated(node: Expr, steps: Mapping[Var, int]) -> Expr:
+    """A shift or a mask of `corner + lane`, taken of each apart, where the corner is known to be aligned.
+
+    Each variable in `steps` is a multiple of its value there.
+    """
+    if not (is_call(node, "rshift") or is_call(node, "and")) or not isinstance(amount := node.args[1], Const):
+        return node
+    found = [term for term in terms(node.args[0]) if isinstance(term, Lane)]
+    corner = sum((term for term in terms(node.args[0]) if term not in found), ZERO)
+    if len(found) != 1 or lanes(corner) or _divisor(corner, steps) % found[0].size:
+        return node
+    lane, number = found[0], int(amount.value)
+    if is_call(node, "rshift"):
+        return (corner >> number) + (lane >> number if lane.size > 1 << number else 0)
+    return lane & number if number < lane.size else node
+
+
+def _divisor(value: Expr, steps: Mapping[Var, int]) -> int:
+    if isinstance(value, Const):
+        return int(value.value)
+    if is_call(value, "add") or is_call(value, "mul"):
+        factors = [_divisor(arg, steps) for arg in value.args]
+        return math.gcd(*factors) if is_call(value, "add") else math.prod(factors)
+    return steps.get(value, 1) if isinstance(value, Var) else 1
+
+
+def shifts(lane: Lane, *exprs: Expr) -> set[int]:
+    """By how much the expressions shift the lane where they use it; 0 stands for any other use."""
+    found = {0} if lane in exprs else set()
+    for node in walk(*exprs):
+        if lane in node.args or (lane in node.free and isinstance(node, Repeat) and node.into is lane):
+            amount = node.args[-1]
+            found.add(int(amount.value) if is_call(node, "rshift") and isinstance(amount, Const) else 0)
+    return found
+
+
+def repeat_coarse(program: Program[TileKernel]) -> Program[TileKernel]:
+    """Load and compute each such value once for its run, and then repeat it."""
+    kernels = [replace(kernel, body=map_exprs(kernel.body, _repeated)) for kernel in program.kernels]
+    return replace(program, kernels=tuple(kernels))
+
+
+def _repeated(root: Expr) -> Expr:
+    if not any(is_call(node, "rshift") for node in walk(root)):
+        return root
+    memo: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in memo:
+            runs = [(lane, shifts(lane, node)) for lane in lanes(node)]
+            runs = [(lane, amounts) for lane, amounts in runs if len(amounts) == 1 and 0 not in amounts]
+            if runs and any(isinstance(inner, Load) and runs[0][0] in inner.free for inner in walk(node)):
+                lane, (amount,) = runs[0]
+                short = lane.replace(name=f"{lane.name}_by{1 << amount}", size=lane.size >> amount)
+                memo[node] = Repeat(short, lane, (visit(rewrite(node, {lane >> amount: short}.get)),))  # type: ignore[arg-type]
+            else:
+                memo[node] = node.with_args(tuple(map(visit, node.args)))
+        return memo[node]
+
+    return visit(root)

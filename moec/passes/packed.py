@@ -1,0 +1,54 @@
+"""Packed values in index notation: where a code and its scale lie, and how an activation is quantised.
+
+A position in a block is found by shifting, which `coarse` recognises.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from moec.ir.dtype import F32
+from moec.ir.expr import TRUE, ZERO, Expr, call, cast, const, minimum
+from moec.ir.formats import Format, activation_code, activation_scale
+from moec.ir.kernel import Axis, Buffer, Load, Range, Reduce, Role, Store, View, axis, reduce, span
+
+Index = tuple[Expr, ...]
+
+
+def _block(index: Expr, size: int | None) -> Expr:
+    return ZERO if size is None else index >> size.bit_length() - 1
+
+
+def weight(form: Format, codes: View, scales: View, index: Index, guard: Expr) -> Expr:
+    *outer, row, column = index
+    per_word = form.per_byte * codes.buffer.dtype.size
+    word = codes.load(*outer, row, _block(column, per_word), guard=guard)
+    scale = scales.load(*outer, _block(row, form.block[0]), _block(column, form.block[1]), guard=guard)
+    return form.decode(word, column & per_word - 1, scale)
+
+
+def group_ranges(columns: Axis, group: int) -> tuple[Range, Range]:
+    """The columns a group at a time, with one block spanning each group."""
+    part, column = axis("part", Role.unit, -(-columns.limit // group)), axis(columns.name, Role.whole, group)
+    start = part * group if part.limit > 1 else ZERO
+    stop = start + group if columns.limit % group == 0 else minimum(start + group, columns.limit)
+    return span(part), Range(column, start, stop, const(group))
+
+
+def quantized(value: Expr, place: Load, scales: Buffer, parts: Range, columns: Range) -> tuple[Store, ...]:
+    peak = Reduce("max", columns.axis, (call("abs", value), columns.start, columns.stop))
+    scale = scales.store((*place.index[:-1], parts.axis), activation_scale(peak))
+    return Store(place, activation_code(value, peak)), scale
+
+
+def stored_activation(codes: View, scales: Buffer, group: int, index: Index, guard: Expr) -> Expr:
+    return codes.load(*index, guard=guard) * scales.load(*index[:-1], _block(index[-1], group), guard=guard)
+
+
+def activation(read: Callable[..., Expr], group: int, width: int, index: Index, guard: Expr) -> Expr:
+    """A value that is quantised as it is read."""
+    within = axis("within", Role.whole, group)
+    other = _block(index[-1], group) * group + within
+    inside = guard & (TRUE if width % group == 0 else other < width)
+    peak = reduce("max", within, call("abs", read(*index[:-1], other, guard=inside)))
+    return cast(activation_code(read(*index, guard=guard), peak), F32) * activation_scale(peak)

@@ -1,0 +1,89 @@
+"""The term of a sum as a matrix product, and where the scales of packed operands go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from moec.ir.dtype import BF16, F8, F32
+from moec.ir.expr import Call, Const, Expr, Var, cast, const, is_call, terms, where
+from moec.ir.kernel import Load, identity
+from moec.ir.tile import Dot, Lane, Repeat, lanes
+
+MATRIX_SIDE = 16  # the least that a matrix unit takes
+_FP8_DEPTH = 32
+
+Scaled = tuple[Expr, Expr]  # one step's term, and what multiplies the finished sum
+
+
+def matrix_product(body: Expr, lane: Lane, step: Var | None, mask: Expr, swap: bool) -> Scaled | None:
+    """The sum of `body` over the lane, if it is a product that fills a matrix unit."""
+    if not is_call(body, "mul") or body.dtype != F32:
+        return None
+    shapes = [lanes(factor) for factor in body.args]
+    if any(len(shape) != 2 or lane not in shape for shape in shapes) or shapes[0] == shapes[1]:
+        return None
+    if min(side.size for side in lanes(body)) < MATRIX_SIDE:
+        return None
+    rows, weight = body.args
+    each: list[Expr] = []
+    after: list[Expr] = []
+    if _is_packed(weight):
+        (rows, row_scales), (codes, scales) = (_without_scales(side, lane) for side in body.args)
+        after = [scale for scale in row_scales + scales if step not in scale.free]
+        fp8 = _narrow(rows).dtype == _narrow(codes).dtype == F8
+        # Scaling each step's sum needs a second accumulator, which only FP8's short sums make worth while.
+        each = [scale for scale in row_scales + scales * fp8 if scale not in after]
+        weight = _product([*terms(codes, "mul"), *(scale for scale in scales if scale not in each + after)])
+        dtype = _narrow(rows).dtype
+        dtype = dtype if dtype != F8 or (fp8 and lane.size >= _FP8_DEPTH) else BF16
+    else:
+        narrow = {_narrow(factor).dtype for factor in body.args}
+        dtype = narrow.pop() if len(narrow) == 1 else F32
+        weight = masked(weight, mask, "add")
+    a, b = (cast(factor, dtype if dtype.floating else F32) for factor in (masked(rows, mask, "add"), weight))
+    return Dot(lane, (b, a) if swap else (a, b)) * _product(each), _product(after)
+
+
+def regrouped(body: Expr, lane: Lane, step: Var | None, mask: Expr) -> Scaled | None:
+    """A term with a packed weight, ordered so that each scale multiplies the fewest values."""
+    if not is_call(body, "mul") or not _is_packed(body.args[1]):
+        return None
+    factors = [masked(body.args[0], mask, "add"), *terms(body.args[1], "mul")]
+    after = [factor for factor in factors if not isinstance(factor, Const) and not {lane, step} & factor.free]
+    return _product(factor for factor in factors if factor not in after), _product(after)
+
+
+def masked(value: Expr, mask: Expr, op: str) -> Expr:
+    """The value where the mask holds, and elsewhere what leaves the reduction unchanged."""
+    factors = [_narrow(factor) for factor in terms(value, "mul")]
+    if op == "add" and all(isinstance(load, Load) and mask in terms(load.guard, "and") for load in factors):
+        return value
+    return where(mask, value, identity(op, value.dtype))
+
+
+def _is_packed(weight: Expr) -> bool:
+    """Its codes are finite where they are masked, so the other factor's mask is enough."""
+    return is_call(weight, "mul") and reads_codes(weight)
+
+
+def reads_codes(value: Expr) -> bool:
+    if isinstance(value, Load):
+        return value.buffer.kind == "input" and not value.dtype.computes
+    return isinstance(value, Call | Repeat) and any(map(reads_codes, value.args))
+
+
+def _without_scales(operand: Expr, lane: Lane) -> tuple[Expr, list[Expr]]:
+    """An operand without those of its factors that are the same all along the lane, and those factors."""
+    factors = terms(operand, "mul")
+    scales = [factor for factor in factors if lane not in factor.free and not isinstance(factor, Const)]
+    return _product(factor for factor in factors if factor not in scales), scales
+
+
+def _product(factors: Iterable[Expr]) -> Expr:
+    """The smallest blocks first, and scales before the codes that they are listed after."""
+    return math.prod(sorted(reversed(list(factors)), key=lambda factor: len(lanes(factor))), start=const(1.0))
+
+
+def _narrow(value: Expr) -> Expr:
+    return value.args[0] if is_call(value, "cast") else value
