@@ -106,7 +106,7 @@ CASES = (
     replace(_plain("prefill", _LONG, 2048, 768, 128, 8), goal=_prefill),
     replace(_plain("decode", _FEW, 4096, 192, 128, 8), goal=_small_decode),
     *(
-        Case(name, "decode", LayerSpec.load(name), (1, 4, 16, 64, 256), _large_decode)
+        Case(name, "decode", LayerSpec.load(name, weights="model"), (1, 4, 16, 64, 256), _large_decode)
         for name in ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3", "gpt-oss-120b")
     ),
     _plain("prefill", _LONG, 1536, 256, 128, 8),

@@ -104,7 +104,8 @@ def test_a_peer_may_round_its_logits_and_moec_may_not():
 @pytest.mark.parametrize("preset", ["olmoe", "qwen1.5-moe", "deepseek-v3", "gpt-oss-20b"])
 def test_transformers_runs_the_same_layer(preset):
     pytest.importorskip("transformers")
-    result, entrants = simulated(select([]), moec.LayerSpec.load(preset).shrunk()).check(1, "skewed")
+    spec = moec.LayerSpec.load(preset, weights="model").shrunk()
+    result, entrants = simulated(select([]), spec).check(1, "skewed")
     assert [(it.row.side, it.row.scope) for it in entrants] == [
         ("moec", "layer"),
         *((f"transformers-{kind}", "layer") for kind in ("eager", "grouped_mm", "batched_mm")),

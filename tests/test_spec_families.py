@@ -70,14 +70,12 @@ def test_preset_dimensions(name):
         ("Llama-4-Maverick-17B-128E-Instruct", "llama-4-maverick"),
         ("Qwen1.5-MoE-A2.7B", "qwen1.5-moe"),
         ("Qwen3-30B-A3B", "qwen3-30b-a3b"),
-        ("Qwen3-30B-A3B-FP8", "qwen3-30b-a3b"),
         ("Qwen3-235B-A22B", "qwen3-235b-a22b"),
         ("Qwen3.5-397B-A17B", "qwen3.5-397b-a17b"),
         ("gpt-oss-20b", "gpt-oss-20b"),
         ("gpt-oss-120b", "gpt-oss-120b"),
         ("Kimi-K2-Instruct", "kimi-k2"),
         ("Kimi-K2.6", "kimi-k2.6"),
-        ("Kimi-K2.6-NVFP4", "kimi-k2.6"),
         ("GLM-5.2", "glm-5.2"),
         ("MiniMax-M3", "minimax-m3"),
         ("OLMoE-1B-7B-0924", "olmoe"),
@@ -88,6 +86,11 @@ def test_a_preset_is_its_published_config_at_every_layer(file, preset):
     assert LayerSpec.load(path) == LayerSpec.load(preset)
     for layer in range(100):
         assert outcome(LayerSpec.load, path, layer) == outcome(LayerSpec.load, preset, layer), layer
+
+
+def test_a_quantised_config_is_its_preset_in_another_format():
+    assert LayerSpec.load(published("Qwen3-30B-A3B-FP8")) == LayerSpec.load("qwen3-30b").quantized("fp8", "fp8")
+    assert LayerSpec.load(published("Kimi-K2.6-NVFP4"), weights="model") == LayerSpec.load("kimi-k2", weights="model")
 
 
 def test_published_configs_without_a_preset():
@@ -103,6 +106,7 @@ def test_published_configs_without_a_preset():
         ("Qwen3-8B", "'qwen3' is dense"),
         ("Kimi-K3", "'kimi_k3'"),
         ("switch-c-2048", "'switch_transformers'"),
+        ("Kimi-K2.6-NVFP4", "NVFP4.*which moec lacks"),
         ("LongCat-Flash-Lite", "no model_type"),
     ],
 )

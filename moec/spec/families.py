@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from moec.errors import SpecError
-from moec.spec import checks, layout
+from moec.spec import checks, layout, quantization
 from moec.spec.config import Config
 from moec.spec.layout import Kind
 
@@ -251,21 +251,31 @@ WRAPPERS = {
 }
 
 
-def read(source: Any, layer: int | None) -> Fields:
-    """The fields of one layer of a transformers config, or of a parsed config.json."""
-    model_type, config = _language_model(source.to_dict() if hasattr(source, "to_dict") else source)
+def read(source: Any, layer: int | None, any_format: bool = False) -> Fields:
+    """The fields of one layer of a transformers config, or of a parsed config.json.
+
+    With `any_format`, a quantisation that moec cannot read is left out, rather than refused.
+    """
+    values = source.to_dict() if hasattr(source, "to_dict") else source
+    model_type, config = _language_model(values)
     family = FAMILIES[model_type]
     kinds = family.layers(config)
     sparse = [index for index, kind in enumerate(kinds) if kind is not Kind.DENSE]
     if not sparse:
         raise SpecError(f"this {model_type} model is dense: it has no MoE layer")
     if layer is None:
-        kind = Kind.ROUTED if Kind.ROUTED in kinds else Kind.HASH
-    else:
-        kind = kinds[checks.integer("layer", layer, 0, len(kinds) - 1)]
+        # The first and last layers are the ones that quantisation often spares.
+        ordinary = [index for index in sparse if kinds[index] is Kind.ROUTED] or sparse
+        layer = ordinary[len(ordinary) // 2]
+    kind = kinds[checks.integer("layer", layer, 0, len(kinds) - 1)]
     if kind is Kind.DENSE:
         raise SpecError(f"layer {layer} is dense; the MoE layers are {checks.show(sparse)}")
     fields = family.fields(config)
+    try:
+        fields |= quantization.read(values, layer, bool(fields.get("shared")))
+    except SpecError:
+        if not any_format:
+            raise
     return fields | dict(select="hash", selection_bias=False) if kind is Kind.HASH else fields
 
 

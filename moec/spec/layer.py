@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from moec.errors import SpecError
-from moec.ir.dtype import F8, F32
+from moec.ir.dtype import F32
 from moec.ir.expr import Expr, Var, walk
 from moec.ir.formats import FORMATS
 from moec.spec import checks, families, sources
 from moec.spec.expression import parse
+from moec.spec.quantization import is_fp8
 
 MAX_WIDTH = 2**17
 MAX_CHOICES = 2048
@@ -131,7 +133,7 @@ class LayerSpec:
                     raise SpecError(
                         f"{name} packs groups of {group}, which do not divide {size}, {getattr(self, size)}"
                     )
-        if self.activations == "fp8" and not (_is_fp8(self.weights) or _is_fp8(self.shared_weights)):
+        if self.activations == "fp8" and not (is_fp8(self.weights) or is_fp8(self.shared_weights)):
             raise SpecError('activations="fp8" needs FP8 weights; `spec.quantized(format)` changes them together')
 
     @property
@@ -143,7 +145,7 @@ class LayerSpec:
 
     def quantized(self, weights: str, activations: str | None = None) -> LayerSpec:
         """With every expert in this format, or unquantised for "model". FP8 keeps the spec's kind of products."""
-        activations = activations or (self.activations if _is_fp8(weights) else "model")
+        activations = activations or (self.activations if is_fp8(weights) else "model")
         return self.replace(weights=weights, shared_weights=weights, activations=activations)
 
     @property
@@ -205,6 +207,19 @@ class LayerSpec:
             groups=groups,
         )
 
+    def shard(self, count: int) -> LayerSpec:
+        """One of `count` tensor-parallel shards: the whole router, and a share of each expert's width.
+
+        The share is rounded up, to a multiple of 32 where blocks run along it, and the last shards end in zeros.
+        """
+        if checks.integer("the number of shards", count, 1, self.intermediate) == 1:
+            return self
+        if self.identity_experts:
+            raise SpecError("a layer with identity_experts has no shards, as every shard would add their output")
+        intermediate, weights = _share(self.intermediate, self.weights, count)
+        shared, shared_weights = _share(self.shared, self.shared_weights, count)
+        return self.replace(intermediate=intermediate, weights=weights, shared=shared, shared_weights=shared_weights)
+
     def to_dict(self) -> dict[str, Any]:
         """Every field, so that `LayerSpec(**spec.to_dict()) == spec`."""
         return dataclasses.asdict(self)
@@ -214,17 +229,30 @@ class LayerSpec:
         sources.write_spec(path, self.to_dict())
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], layer: int | None = None) -> LayerSpec:
-        """A preset, config.json, model folder, hub id or .toml file. `layer` is as for `from_config`."""
+    def load(cls, source: str | os.PathLike[str], layer: int | None = None, weights: str | None = None) -> LayerSpec:
+        """A preset, config.json, model folder, hub id or .toml file. The other arguments are `from_config`'s."""
         try:
-            return cls._from_fields(sources.read(source, layer))
+            return cls._in_format(sources.read(source, layer, weights is not None), weights)
         except SpecError as error:
             raise SpecError(f"{sources.label(source)}: {error}") from error.__cause__
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any] | Any, layer: int | None = None) -> LayerSpec:
-        """Layer `layer` of a transformers config or parsed config.json; by default, its ordinary MoE layer."""
-        return cls._from_fields(families.read(config, layer))
+    def from_config(
+        cls, config: Mapping[str, Any] | Any, layer: int | None = None, weights: str | None = None
+    ) -> LayerSpec:
+        """Layer `layer` of a transformers config or parsed config.json; by default, its ordinary MoE layer.
+
+        `weights` names a format in place of the config's own, which may then be one that moec lacks.
+        """
+        return cls._in_format(families.read(config, layer, weights is not None), weights)
+
+    @classmethod
+    def _in_format(cls, values: Mapping[str, Any], weights: str | None) -> LayerSpec:
+        # Asking for the published format changes nothing, so a shared expert keeps a format of its own.
+        if weights is None or (weights != "model" and weights == values.get("weights")):
+            return cls._from_fields(values)
+        activations = values.get("activations", "model") if is_fp8(checks.string("weights", weights)) else "model"
+        return cls._from_fields({**values, "weights": weights, "shared_weights": weights, "activations": activations})
 
     @classmethod
     def _from_fields(cls, values: Mapping[str, Any]) -> LayerSpec:
@@ -237,8 +265,16 @@ class LayerSpec:
         return cls(**values)
 
 
-def _is_fp8(name: str) -> bool:
-    return name in FORMATS and FORMATS[name].dtype == F8
+def _share(width: int, weights: str, count: int) -> tuple[int, str]:
+    """A shard's width, and the format in which each shard starts at the edge of a block."""
+    share = -(-width // count)
+    if weights == "model" or FORMATS[weights].block[1] is None:
+        return share, weights
+    share += -share % 32
+    if is_fp8(weights):
+        side = math.gcd(share, FORMATS[weights].block[0])
+        weights = next(form.name for form in FORMATS.values() if form.block == (side, side))
+    return share, weights
 
 
 @lru_cache(maxsize=256)

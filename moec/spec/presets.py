@@ -29,6 +29,15 @@ def _deepseek(
 
 _ONE_GROUP = dict(n_group=1, topk_group=1)
 _V2_ROUTER = dict(topk_method="group_limited_greedy", n_group=8, topk_group=3)
+_KIMI = dict(first_k_dense_replace=1, **_ONE_GROUP)
+
+_FP8 = dict(quantization_config=dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128]))
+_MXFP4 = dict(quantization_config=dict(quant_method="mxfp4"))
+_GROUPS = dict(group_0=dict(targets=["Linear"], weights=dict(type="int", num_bits=4, strategy="group", group_size=32)))
+_INT4 = dict(
+    quantization_config=dict(quant_method="compressed-tensors", config_groups=_GROUPS, ignore=["shared_experts"])
+)
+_V4 = dict(num_hash_layers=3, swiglu_limit=10.0, expert_dtype="fp4", **_FP8)
 
 # The numbers are: layers, hidden size, expert width, experts, top-k and, where there is one, the gates' scale.
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -36,18 +45,18 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek-v2": _deepseek(
         "deepseek_v2", 60, 5120, 1536, 160, 6, 16.0, n_shared_experts=2, first_k_dense_replace=1, **_V2_ROUTER
     ),
-    "deepseek-v3": _deepseek("deepseek_v3", 61, 7168, 2048, 256, 8, 2.5, n_group=8, topk_group=4),
-    "deepseek-v4-pro": _deepseek("deepseek_v4", 61, 7168, 3072, 384, 6, 2.5, num_hash_layers=3, swiglu_limit=10.0),
-    "deepseek-v4-flash": _deepseek("deepseek_v4", 43, 4096, 2048, 256, 6, 1.5, num_hash_layers=3, swiglu_limit=10.0),
+    "deepseek-v3": _deepseek("deepseek_v3", 61, 7168, 2048, 256, 8, 2.5, n_group=8, topk_group=4, **_FP8),
+    "deepseek-v4-pro": _deepseek("deepseek_v4", 61, 7168, 3072, 384, 6, 2.5, **_V4),
+    "deepseek-v4-flash": _deepseek("deepseek_v4", 43, 4096, 2048, 256, 6, 1.5, **_V4),
     "llama-4-maverick": _plain("llama4_text", 48, 5120, 8192, 128, 1, interleave_moe_layer_step=2),
     "qwen1.5-moe": _qwen("qwen2_moe", 24, 2048, 1408, 60, 4, shared_expert_intermediate_size=5632),
     "qwen3-30b-a3b": _qwen("qwen3_moe", 48, 2048, 768, 128, 8, norm_topk_prob=True),
     "qwen3-235b-a22b": _qwen("qwen3_moe", 94, 4096, 1536, 128, 8, norm_topk_prob=True),
     "qwen3.5-397b-a17b": _qwen("qwen3_5_moe_text", 60, 4096, 1024, 512, 10, shared_expert_intermediate_size=1024),
-    "gpt-oss-20b": _plain("gpt_oss", 24, 2880, 2880, 32, 4),
-    "gpt-oss-120b": _plain("gpt_oss", 36, 2880, 2880, 128, 4),
-    "kimi-k2": _deepseek("kimi_k2", 61, 7168, 2048, 384, 8, 2.827, first_k_dense_replace=1, **_ONE_GROUP),
-    "kimi-k2.6": _deepseek("kimi_k2", 61, 7168, 2048, 384, 8, 2.827, first_k_dense_replace=1, **_ONE_GROUP),
+    "gpt-oss-20b": _plain("gpt_oss", 24, 2880, 2880, 32, 4, **_MXFP4),
+    "gpt-oss-120b": _plain("gpt_oss", 36, 2880, 2880, 128, 4, **_MXFP4),
+    "kimi-k2": _deepseek("kimi_k2", 61, 7168, 2048, 384, 8, 2.827, **_KIMI, **_FP8),
+    "kimi-k2.6": _deepseek("kimi_k2", 61, 7168, 2048, 384, 8, 2.827, **_KIMI, **_INT4),
     "glm-4.5": _deepseek("glm4_moe", 92, 5120, 1536, 160, 8, 2.5, first_k_dense_replace=3),
     "glm-5.2": _deepseek("glm_moe_dsa", 78, 6144, 2048, 256, 8, 2.5, first_k_dense_replace=3),
     "minimax-m3": _plain(

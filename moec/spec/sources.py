@@ -26,12 +26,12 @@ def label(source: object) -> str:
     return text if isinstance(text, str) and text.isprintable() and 0 < len(text) < 400 else checks.show(text)
 
 
-def read(source: str | os.PathLike[str], layer: int | None) -> dict[str, Any]:
+def read(source: str | os.PathLike[str], layer: int | None, any_format: bool = False) -> dict[str, Any]:
     """The fields of the spec that `source` names. A string is first a preset, then a path, then a hub id."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise SpecError("expected a preset, a path or a hub id; from_config takes a config object")
     if isinstance(source, str) and (config := presets.find(source)):
-        return families.read(config, layer)
+        return families.read(config, layer, any_format)
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         path /= "config.json"
@@ -45,7 +45,7 @@ def read(source: str | os.PathLike[str], layer: int | None) -> dict[str, Any]:
             raise SpecError(f"no such preset, file or folder{hint}")
         path = _download_config(source)
     if path.suffix.lower() != ".toml":
-        return families.read(_parse(path, "JSON", json.loads), layer)
+        return families.read(_parse(path, "JSON", json.loads), layer, any_format)
     if layer is not None:
         raise SpecError("a .toml spec describes one layer, so it takes no layer index")
     fields = _parse(path, "TOML", tomllib.loads)

@@ -107,4 +107,4 @@ def _family_spec(model: nn.Module, name: str) -> LayerSpec:
     model_type = getattr(config, "model_type", None)
     if model_type not in FAMILIES:
         raise SpecError(f"moec does not know the router of model type {model_type!r}")
-    return LayerSpec.from_config(config)
+    return LayerSpec.from_config(config, weights="model")  # the tensors tell the format, whatever the config says
