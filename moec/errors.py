@@ -17,6 +17,10 @@ class InputError(MoecError, ValueError):
     """Arguments that do not fit the op or the command."""
 
 
+class CheckpointError(MoecError, ValueError):
+    """A checkpoint that is incomplete, damaged, or at odds with its config."""
+
+
 class TargetError(MoecError, RuntimeError):
     """A device, toolchain or schedule that cannot build or run the kernels."""
 

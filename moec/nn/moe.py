@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
@@ -12,8 +14,10 @@ from torch import Tensor, nn
 from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
+from moec.nn.frozen import keeping_dtypes, packed_tensors, prepare_to_load
 from moec.nn.load import Load, Tally, read, training_pass
 from moec.nn.losses import Losses, attach_loss, sequence_loss, switch_loss, z_loss
+from moec.nn.packing import pack, pack_all, packed_formats, random_codes
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
@@ -45,6 +49,9 @@ class MoE(nn.Module):
     `selection_bias` (fp32) and `hash_table` (int64, with `vocabulary` rows) are buffers, and keep those dtypes
     whatever the module is converted to. `recompute` and `batch_invariant` are as for `moec.compile`.
 
+    The weights are plain and trainable, whatever format the spec names. With `packed`, the experts' are in that
+    format, frozen, and keep their dtypes too, as do their scales.
+
     A training pass, which is one in training mode and outside `no_grad`, counts each expert's load, and adds the
     gradients of `losses` to those that come back through the output.
 
@@ -64,6 +71,7 @@ class MoE(nn.Module):
         backend: str = "auto",
         simulate: bool = False,
         *,
+        packed: bool = False,
         vocabulary: int = 2**17,
         recompute: bool = False,
         batch_invariant: bool = False,
@@ -82,9 +90,12 @@ class MoE(nn.Module):
             raise InputError(f"vocabulary must be a positive integer, not {vocabulary!r}")
         if not isinstance(losses, Losses | None):
             raise InputError(f"losses must be a moec.Losses, not {type(losses).__name__}")
-        self.spec, self.losses = spec, losses
+        if packed and not spec.scales:
+            raise InputError("packed=True needs a spec with a weight format, such as spec.quantized('fp8')")
+        self.spec, self.losses, self.packed = spec, losses, False
         self.loss_scale: float | Tensor = 1.0  # see `moec.scale_losses`
-        self.op = compile(spec, target, backend, simulate, recompute=recompute, batch_invariant=batch_invariant)
+        plain = spec.quantized("model")
+        self.op = compile(plain, target, backend, simulate, recompute=recompute, batch_invariant=batch_invariant)
         # By entry point, and by whether the caller replays ids, which leaves the buffers unread.
         self._needs = {
             (entry, replayed): _weights(self.op.definition.graph(entry, ["ids"] * replayed))
@@ -93,7 +104,7 @@ class MoE(nn.Module):
         }
         graph = self.op.definition.graph()
         sharded = expert_parallel is not None or placement is not None
-        home = "meta" if sharded else device
+        home = "meta" if sharded or packed else device
         for name in _weights(graph):
             shape = [size or vocabulary for size in layout.expected_shape(graph, name)]
             tensor = torch.empty(shape, device=home, dtype=layout.usual_dtype(graph, name, model).to_torch())
@@ -101,12 +112,62 @@ class MoE(nn.Module):
                 self.register_buffer(name, tensor)
             else:
                 self.register_parameter(name, nn.Parameter(tensor))
+        if packed:
+            self._hold_packed(spec, pack_all(spec, {name: getattr(self, name) for name in packed_formats(spec)}))
         self.moec_tally = Tally(spec.choices, tensor.device, "selection_bias" if spec.selection_bias else None)
         if sharded:
             from moec.parallel.layer import distribute  # DTensor is slow to import
 
             distribute(self, expert_parallel, placement, device)
+        elif packed:
+            self.to_empty(device=torch.empty(0, device=device).device)
         self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        layer: int,
+        *,
+        shard: tuple[int, int] = (0, 1),
+        weights: str | None = None,
+        activations: str | None = None,
+        revision: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Layer `layer` of a model's folder or hub id, in eval mode. Quantised experts stay packed.
+
+        `shard` is (index, count), for `spec.shard(count)`. `weights` converts the experts to another format, and
+        "model" or `packed=False` decodes them. The other keywords are the constructor's; `dtype` is the model's own
+        by default.
+        """
+        from moec.checkpoints.layer import read_layer
+
+        weights = "model" if options.get("packed") is False else weights
+        device, dtype = options.pop("device", None), options.pop("dtype", None)
+        spec, tensors, dtype = read_layer(
+            source,
+            layer,
+            shard=shard,
+            weights=weights,
+            activations=activations,
+            device=device,
+            dtype=dtype,
+            revision=revision,
+        )
+        sizes = {"vocabulary": len(tensors["hash_table"])} if "hash_table" in tensors else {}
+        made = cls(spec, device="meta", dtype=dtype, **{"packed": bool(spec.scales)} | sizes | options)
+        made.load_state_dict(tensors, assign=True)
+        return made.eval()
+
+    def _hold_packed(self, spec: LayerSpec, tensors: dict[str, Tensor]) -> None:
+        """Take these codes and scales, in the formats of `spec`, in place of the plain weights."""
+        for name, tensor in tensors.items():
+            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        self.spec, self.packed = spec, True
+        self.op = CompiledLayer(replace(self.op.definition, layer=spec))
+        for key, names in self._needs.items():
+            self._needs[key] = (*names, *(scale for scale in spec.scales if scale.removesuffix("_scale") in names))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -118,7 +179,13 @@ class MoE(nn.Module):
 
     def _fill(self, name: str, tensor: Tensor, generator: torch.Generator | None = None) -> None:
         """`tensor` is the weight `name`, or some of its experts."""
-        if name == "hash_table":
+        formats, weight = packed_formats(self.spec) if self.packed else {}, name.removesuffix("_scale")
+        if name in formats:
+            random_codes(tensor, formats[name], generator)
+        elif weight in formats:
+            columns = getattr(self, weight).shape[-1] * formats[weight].per_byte
+            tensor.fill_(pack(torch.full((1, 32), columns**-0.5, device="cpu"), formats[weight].name)[1].item())
+        elif name == "hash_table":
             # Each row is a run, from a random place, of one shuffled cycle through the experts.
             choices, device = self.spec.choices, tensor.device
             starts = torch.randint(choices, (len(tensor), 1), device=device, generator=generator)
@@ -189,24 +256,22 @@ class MoE(nn.Module):
         return {name: own[name] if name in own else getattr(self, name) for name in names}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        for name, old in before.items():
-            new = getattr(self, name)
-            if name in _BUFFERS and new.dtype != old.dtype:
-                setattr(self, name, old.to(new.device))
+        buffers = [tensor for name, tensor in self.named_buffers(recurse=False) if name in _BUFFERS]
+        super()._apply(keeping_dtypes(fn, buffers + packed_tensors(self)), recurse)
         self.moec_tally.move(next(self.parameters()).device)
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        prepare_to_load(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
         self.moec_tally.move(next(self.parameters()).device)
         if self.spec.selection_bias:  # with assign=True, it has taken the checkpoint's dtype
             self.selection_bias: Tensor = self.selection_bias.float()
 
     def extra_repr(self) -> str:
         defaults = LayerSpec.__dataclass_fields__
-        return ", ".join(f"{k}={v!r}" for k, v in self.spec.to_dict().items() if v != defaults[k].default)
+        fields = [f"{k}={v!r}" for k, v in self.spec.to_dict().items() if v != defaults[k].default]
+        return ", ".join(fields + [f"packed={self.packed}"] * bool(self.spec.scales))
 
 
 def _weights(graph: Graph) -> tuple[str, ...]:

@@ -34,9 +34,10 @@ def scale_dtype(form: Format) -> torch.dtype:
     return torch.uint8 if form.scale_dtype == U8 else torch.float32 if form.dtype == F8 else torch.bfloat16
 
 
-def row_pieces(rows: int, columns: int, multiple: int) -> Iterator[slice]:
+def row_pieces(rows: int, columns: int, multiple: int, device: torch.device) -> Iterator[slice]:
     """Runs of rows that are cheap to copy. Each starts at a multiple of `multiple`."""
-    step = max(1, _PIECE // (max(columns, 1) * multiple)) * multiple
+    elements = _PIECE if device.type == "cpu" else 16 * _PIECE  # a GPU pays for each launch
+    step = max(1, elements // (max(columns, 1) * multiple)) * multiple
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
@@ -71,12 +72,19 @@ def pack_all(spec: LayerSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     return packed
 
 
+def random_codes(codes: Tensor, form: Format, generator: torch.Generator | None = None) -> None:
+    """Fill packed matrices, one at a time, with the codes of values that are uniform over the format's range."""
+    for matrix in () if codes.is_meta else codes.view(-1, *codes.shape[-2:]):
+        values = matrix.new_empty((len(matrix), matrix.shape[1] * form.per_byte), dtype=torch.float32)
+        matrix.copy_(pack(values.uniform_(-6, 6, generator=generator), form.name)[0])
+
+
 def _fill(form: Format, weight: Tensor, codes: Tensor, scales: Tensor, height: int) -> None:
     if weight.dim() > 2:
         for matrix in zip(weight, codes, scales, strict=True):
             _fill(form, *matrix, height)
         return
-    for rows in row_pieces(*weight.shape, height):
+    for rows in row_pieces(len(weight), weight.shape[1], height, weight.device):
         codes[rows], scales[rows.start // height : -(-rows.stop // height)] = _round(form, weight[rows].float())
 
 

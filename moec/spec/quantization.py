@@ -35,22 +35,33 @@ def is_fp8(name: str) -> bool:
     return name in FORMATS and FORMATS[name].dtype == F8
 
 
+def method(model: Mapping[str, Any]) -> str | None:
+    """How a whole model's config says that it is quantised, if it is."""
+    if (found := _merged(model).get("quantization_config")) is None:
+        return None
+    return checks.string("quant_method", _section("quantization_config", found).get("quant_method"))
+
+
 def read(model: Mapping[str, Any], layer: int, shared: bool) -> dict[str, str]:
     """The spec's `weights`, `shared_weights` and `activations`, from a whole model's config."""
-    text = model.get("text_config")
-    merged = {key: value for one in (text, model) if isinstance(one, Mapping) for key, value in one.items() if value}
-    if "quantization_config" not in merged:
+    if (name := method(model)) is None:
         return {}
+    merged = _merged(model)
     config = _section("quantization_config", merged["quantization_config"])
-    method = checks.string("quant_method", config.get("quant_method"))
-    if method not in _METHODS:
-        raise _lacks(f"{config.get('quant_algo')} ({method})" if config.has("quant_algo") else method)
-    rule = _METHODS[method](config, Config(merged))
+    if name not in _METHODS:
+        raise _lacks(f"{config.get('quant_algo')} ({name})" if config.has("quant_algo") else name)
+    rule = _METHODS[name](config, Config(merged))
     routed = _uniform(rule, layer, ("experts.0",), True)
     other = _uniform(rule, layer, SHARED, False) if shared else Scheme()
     products = {scheme.activations for scheme in (routed, other) if is_fp8(scheme.weights)}
     activations = "fp8" if products == {"fp8"} else "model"
     return dict(weights=routed.weights, shared_weights=other.weights, activations=activations)
+
+
+def _merged(model: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal model keeps these keys beside its language model's, or among them."""
+    parts = [part for part in (model.get("text_config"), model) if isinstance(part, Mapping)]
+    return {key: value for part in parts for key, value in part.items() if value}
 
 
 def _lacks(what: str) -> SpecError:

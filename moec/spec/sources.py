@@ -17,7 +17,7 @@ from moec.spec import checks, families, presets
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 16 * 2**20
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def label(source: object) -> str:
@@ -40,7 +40,7 @@ def read(source: str | os.PathLike[str], layer: int | None, any_format: bool = F
     elif not os.path.exists(path):
         if not isinstance(source, str) or path.suffix.lower() in (".json", ".toml"):
             raise SpecError("no such file or folder")
-        if not _HUB_ID.fullmatch(source):
+        if not HUB_ID.fullmatch(source):
             hint = "" if "/" in source else f"; {presets.suggest(source)}"
             raise SpecError(f"no such preset, file or folder{hint}")
         path = _download_config(source)
@@ -99,7 +99,9 @@ def _download_config(repository: str) -> Path:
     try:
         return Path(hf_hub_download(repository, "config.json"))
     except Exception as error:  # the hub's errors, and those of its HTTP client, share no other base
-        cause = " ".join(str(error).split())[:300]
-        raise SpecError(
-            f"no such file or folder, and the model hub gave no config.json ({type(error).__name__}: {cause})"
-        ) from error
+        raise SpecError(f"no such file or folder, and the model hub gave no config.json ({cause(error)})") from error
+
+
+def cause(error: Exception) -> str:
+    """Another library's error, on one short line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

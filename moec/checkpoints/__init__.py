@@ -1,0 +1,1 @@
+"""Reading MoE layers from safetensors checkpoints, without their models."""
