@@ -41,7 +41,8 @@ def tiny(spec):
     return spec.replace(**sizes, groups=groups or None, scale=1.0 if spec.scale == 1 else 2.5)
 
 
-SPECS = {name: LayerSpec.load(name) for name in PRESETS} | {"deepseek-v4-hash": LayerSpec.load("deepseek-v4-flash", 0)}
+SPECS = {name: LayerSpec.load(name, weights="model") for name in PRESETS}
+SPECS["deepseek-v4-hash"] = LayerSpec.load("deepseek-v4-flash", 0, weights="model")
 FAMILIES = {name: spec for spec, name in {tiny(spec): name for name, spec in reversed(SPECS.items())}.items()}
 
 

@@ -17,7 +17,8 @@ from moec.runtime.layout import usual_layouts
 from moec.spec import PRESETS, LayerSpec
 
 TARGETS = ("h100", "h200")
-SPECS = {name: LayerSpec.load(name) for name in PRESETS} | {"deepseek-v4-hash": LayerSpec.load("deepseek-v4-flash", 0)}
+SPECS = {name: LayerSpec.load(name, weights="model") for name in PRESETS}
+SPECS["deepseek-v4-hash"] = LayerSpec.load("deepseek-v4-flash", 0, weights="model")
 FINE_GRAINED = [name for name, spec in SPECS.items() if spec.experts >= 32]
 EXPERT_WEIGHTS = {"gate_up", "down", "shared_gate_up", "shared_down"}
 BUSY_SMS = 120

@@ -20,7 +20,7 @@ CASES += [pytest.param(SIMULATED, *LAYERS[0], id="simulated")]
 
 
 def prepared(where, name, dtype, tokens):
-    spec = moec.LayerSpec.load(name)
+    spec = moec.LayerSpec.load(name, weights="model")
     op = where.compile(spec.shrunk() if where.simulate else spec)
     tokens = min(tokens, 200) if where.simulate else tokens
     return op, random_inputs(op.definition.graph(), tokens, dtype, where.device)
