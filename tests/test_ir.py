@@ -291,3 +291,13 @@ def test_a_graph_from_python_may_have_several_results(simulated):
     out, ids = op(**tensors)
     assert torch.equal(ids, (tensors["x"].double() @ tensors["router"].double().T).topk(2).indices)
     assert_exact(op, tensors, out)
+
+
+@pytest.mark.parametrize("tokens", [2, 13])
+def test_rows_leave_a_graph_sorted_at_any_token_count(simulated, tokens):
+    op = simulated.compile(Graph({"rows": ir.GroupedGemm((ROWS, UP, ORDER))}))
+    tensors = simulated.inputs(op, tokens, torch.float32)
+    ids = (tensors["x"] @ tensors["router"].T).topk(2).indices.flatten()
+    experts, slots = ids.sort(stable=True)
+    expected = torch.einsum("rh,rih->ri", tensors["x"][slots // 2], tensors[UP.name][experts])
+    assert_close(op(**tensors).flatten(0, 1), expected)

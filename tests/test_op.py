@@ -142,6 +142,14 @@ def test_a_second_derivative_is_refused(simulated):
         gradient.sum().backward()
 
 
+def test_forward_mode_is_refused_rather_than_zero(simulated):
+    op = simulated.compile(SMALL)
+    tensors = simulated.inputs(op, 3)
+    x = tensors.pop("x")
+    with pytest.raises(NotImplementedError, match="reverse-mode"):
+        torch.func.jvp(lambda x: op(x, **tensors), (x,), (x,))
+
+
 def zeros(*shape, dtype=torch.bfloat16, **options):
     return torch.zeros(shape, dtype=dtype, **options)
 

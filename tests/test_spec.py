@@ -223,9 +223,10 @@ def test_save_refuses_a_name_that_load_would_misread(tmp_path):
         ("a.json", "", "not valid JSON"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.json", "[1]", "must be a JSON object"),
-        ("a.safetensors", bytes(sources.MAX_FILE_BYTES + 1), "over 16 MiB"),
+        ("a.safetensors", bytes(sources.MAX_FILE_BYTES["JSON"] + 1), "over 16,777,216 bytes"),
+        ("a.toml", b"#" * 2**17, "over 65,536 bytes"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_files_are_refused_by_name(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())

@@ -190,6 +190,19 @@ def test_unknown_semantics_are_refused(name, changes, message):
         LayerSpec.from_config(blocks.build(name).config.to_dict() | changes)
 
 
+@pytest.mark.parametrize("typed", [str.upper, lambda key: key[:-1], lambda key: key + "s"])
+def test_a_misspelt_key_is_named(typed):
+    def misspelt(key):
+        return {typed(name) if name == key else name: value for name, value in presets.CONFIGS["qwen3-30b-a3b"].items()}
+
+    with pytest.warns(
+        UserWarning, match=f"lacks norm_topk_prob, so it takes its default; is '{typed('norm_topk_prob')}'"
+    ):
+        LayerSpec.from_config(misspelt("norm_topk_prob"))
+    with pytest.raises(SpecError, match=f"lacks hidden_size; is '{typed('hidden_size')}' a misspelling"):
+        LayerSpec.from_config(misspelt("hidden_size"))
+
+
 @pytest.mark.parametrize("model_type", sorted(set(families.FAMILIES) - {"kimi_k2"}))
 def test_an_absent_key_takes_transformers_default_or_is_refused(model_type):
     # These two have no usable default for some sizes.

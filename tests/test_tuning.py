@@ -90,6 +90,9 @@ def test_version_1_opens_and_runs(folder, saved):
         ('"family"', '"famly"', "'family' is missing"),
         ('"rows": 16', '"rows": 24', "power of two"),
         ('"rows": 16', '"row": 16', "'row'"),
+        ('"rows": 16', '"Rows": 16', "did you mean 'rows'"),
+        ('"16": {', '"20": {', "'20' is no power of two"),
+        ('"us": ', '"us": NaN, "was": ', "in bucket 16, us must be finite"),
         ("}\n}", "", "line"),
     ],
 )

@@ -18,7 +18,7 @@ CHECKSUM_BYTES = hashlib.sha256().digest_size
 def cache_dir() -> Path:
     """`$MOEC_CACHE_DIR`, else `$XDG_CACHE_HOME/moec`, else `~/.cache/moec`."""
     if chosen := os.environ.get("MOEC_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "moec"
 
 

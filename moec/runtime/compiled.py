@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moec.backends.base import executable_type
 from moec.errors import InputError
@@ -63,6 +64,9 @@ class CompiledLayer:
 
     def _run(self, entry: str, given: dict[str, Any]) -> list[Tensor]:
         definition, signature, tensors = self.arguments(entry, given)
+        # torch would drop a custom op's tangents, and `jvp` would then give zeros.
+        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(one).tangent is not None for one in tensors):
+            raise NotImplementedError("moec's layers have reverse-mode derivatives only; this asks for forward mode")
         if not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])):
             return ops.infer(definition, signature, tensors)
         results = ops.forward(definition, entry + self._training + signature[len(entry) :], tensors)

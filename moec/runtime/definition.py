@@ -10,7 +10,7 @@ from functools import lru_cache
 from moec.backends.base import Executable, executable_type
 from moec.errors import InputError
 from moec.ir.dtype import DType
-from moec.ir.graph import Graph
+from moec.ir.graph import ROW, Graph
 from moec.ir.kernel import Program
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
@@ -99,7 +99,9 @@ class Definition:
         schedule, origin = (self.schedule, "given") if self.schedule else choose(shape, target, typical)
         if not self.schedule and "router" in layouts and layouts["router"].dtype != dtype:
             schedule = for_wide_router(schedule, shape, target, typical)
-        if parsed.phase in ("save", "redo", "backward"):
+        # Rows that a caller gives or gets are in their sorted order, whichever schedule would be fastest.
+        ends = (*graph.inputs.values(), *graph.results.values())
+        if parsed.phase in ("save", "redo", "backward") or any(ROW in op.dims for op in ends):
             schedule = for_training(schedule, shape, target, typical)
         inputs, keywords = views(graph, layouts, max_tokens)
         outputs = gradient_homes(self.graph(parsed.name, layouts), parsed)

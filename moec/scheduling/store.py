@@ -6,15 +6,16 @@ import json
 import os
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from moec.backends.base import compiler_release
-from moec.errors import InputError, IRError
-from moec.ir.schedule import Schedule, Tiling
+from moec.errors import InputError, MoecError
+from moec.ir.schedule import Schedule, Tiling, power_of_two
 from moec.ir.target import Target
 from moec.scheduling.shape import Shape
+from moec.spec import checks
 
 FORMAT_VERSION = 1
 KERNEL_VERSION = 1  # raise this when a change to the passes makes old timings meaningless
@@ -61,7 +62,7 @@ def _toolchain(backend: str) -> str:
 def user_folder() -> Path:
     """`$MOEC_SCHEDULE_DIR`, else `$XDG_DATA_HOME/moec/schedules`. Not the cache: these take minutes to replace."""
     data = Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"))
-    return Path(os.environ.get("MOEC_SCHEDULE_DIR") or data / "moec" / "schedules")
+    return Path(os.path.expanduser(os.environ.get("MOEC_SCHEDULE_DIR") or data / "moec" / "schedules"))
 
 
 def read(folder: Path, key: Key) -> dict[int, Record]:
@@ -76,24 +77,39 @@ def read(folder: Path, key: Key) -> dict[int, Record]:
         for name, value in vars(key).items():
             if content[name] != value:
                 raise InputError(f"its {name} is {content[name]!r}, and this one is {value!r}")
-        return {int(tokens): _record(values) for tokens, values in content["buckets"].items()}
+        return dict(_bucket(tokens, values) for tokens, values in content["buckets"].items())
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except KeyError as error:
         raise InputError(f"cannot use the schedules in {path}: {error} is missing") from None
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError, IRError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"cannot use the schedules in {path}: {error}") from None
 
 
+def _bucket(tokens: str, values: dict[str, Any]) -> tuple[int, Record]:
+    if not tokens.isdigit() or int(tokens) != power_of_two(int(tokens)):
+        raise InputError(f"the bucket {checks.show(tokens)} is no power of two, so no call would use it")
+    try:
+        return int(tokens), _record(values)
+    except KeyError as error:
+        raise InputError(f"in bucket {tokens}, {error} is missing") from None
+    except MoecError as error:
+        raise InputError(f"in bucket {tokens}, {error}") from None
+
+
 def _record(values: dict[str, Any]) -> Record:
-    kernels = {stage: dict(kernel) for stage, kernel in values["kernels"].items()}
-    tried = {stage: int(kernel.pop("tried")) for stage, kernel in kernels.items() if "tried" in kernel}
-    times = {
-        stage: float(kernel.pop("done_by_us")) / 1e6 for stage, kernel in kernels.items() if "done_by_us" in kernel
-    }
-    tilings = {stage: Tiling(**kernel) for stage, kernel in kernels.items()}
+    tilings, tried, times = {}, {}, {}
+    known = [one.name for one in fields(Tiling)]
+    for stage, kernel in values["kernels"].items():
+        choices = dict(kernel)
+        if "tried" in choices:
+            tried[stage] = checks.integer("tried", choices.pop("tried"), 0, 2**31)
+        if "done_by_us" in choices:
+            times[stage] = checks.number("done_by_us", choices.pop("done_by_us")) / 1e6
+        tilings[stage] = Tiling(**{checks.choice(f"key of {stage}", key, known): choices[key] for key in choices})
     schedule = Schedule(tilings=tilings, **{name: values[name] for name in _LAYER_FIELDS})
-    return Record(schedule, float(values["us"]) / 1e6, values["routing"], values["date"], values["torch"], tried, times)
+    routing, date, torch = (checks.string(name, values[name]) for name in ("routing", "date", "torch"))
+    return Record(schedule, checks.number("us", values["us"]) / 1e6, routing, date, torch, tried, times)
 
 
 def _values(record: Record) -> dict[str, Any]:

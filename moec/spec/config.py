@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -35,12 +37,23 @@ class Config:
 
     def has(self, key: str) -> bool:
         """Whether the key is there, and not null."""
-        return self.values.get(key) is not None
+        return self.get(key, None) is not None
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        if key not in self.values and default is _REQUIRED:
-            raise SpecError(f"the config lacks {key}")
-        return self.values.get(key, default)
+        if key in self.values:
+            return self.values[key]
+        hint = self._misspelling(key)
+        if default is _REQUIRED:
+            raise SpecError(f"the config lacks {key}{hint}")
+        if hint:  # transformers ignores such a key too, so the model may well mean the default
+            warnings.warn(f"the config lacks {key}, so it takes its default{hint}", stacklevel=1)
+        return default
+
+    def _misspelling(self, key: str) -> str:
+        """Asks about a key that differs from this one only in case, or by about a letter."""
+        alike = {name.lower(): name for name in map(str, self.values) if abs(len(name) - len(key)) <= 1}
+        close = difflib.get_close_matches(key, alike, 1, 0.94)
+        return f"; is {checks.show(alike[close[0]])} a misspelling of it?" if close else ""
 
     def spelling(self, *keys: str) -> str:
         """The one in use, of keys that transformers takes to mean the same."""

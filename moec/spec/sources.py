@@ -15,7 +15,7 @@ from moec.errors import SpecError
 from moec.spec import checks, families, presets
 
 FORMAT_VERSION = 1
-MAX_FILE_BYTES = 16 * 2**20
+MAX_FILE_BYTES = {"JSON": 16 * 2**20, "TOML": 2**16}  # a config may list every tensor, and TOML is slow to parse
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -80,13 +80,14 @@ def write_spec(destination: str | os.PathLike[str], fields: Mapping[str, Any]) -
 
 
 def _parse(path: Path, language: str, loads: Callable[[str], Any]) -> Any:
+    most = MAX_FILE_BYTES[language]
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(most + 1)
     except OSError as error:
         raise SpecError(f"cannot read the file: {error.strerror}") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise SpecError(f"the file is over {MAX_FILE_BYTES >> 20} MiB, too large for a config.json or a .toml spec")
+    if len(data) > most:
+        raise SpecError(f"the file is over {most:,} bytes, too large for a spec in {language}")
     try:
         return loads(data.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:

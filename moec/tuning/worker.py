@@ -5,7 +5,9 @@ They are started afresh, not forked: CUDA survives no fork, and `multiprocessing
 
 from __future__ import annotations
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,7 @@ from typing import Any
 from moec.errors import MoecError
 
 COMMAND = [sys.executable, "-m", "moec.tuning.worker"]
+_PR_SET_PDEATHSIG = 1
 
 
 class JobError(MoecError):
@@ -58,7 +61,7 @@ class Worker:
         self._pipe, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
-            # In a session of its own, it does not see Ctrl-C; it ends when its pipe does.
+            # In a session of its own, it does not see Ctrl-C; it ends when its pipe or this thread does.
             self._process = subprocess.Popen(
                 [*COMMAND, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -78,11 +81,15 @@ class Worker:
 
 
 def serve() -> None:
+    # Were the tuner killed during a job that hangs, nobody else would ever end this process and free its GPU.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     pipe = Connection(int(sys.argv[-1]))
     while True:
         try:
             function, args = pipe.recv()
         except EOFError:
+            return
+        if pipe.poll():  # only the pipe's end can follow an unanswered job: the tuner died while this was starting
             return
         try:
             pipe.send(("done", function(*args)))
