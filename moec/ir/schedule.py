@@ -45,6 +45,8 @@ class Tiling:
     group: int = 1  # row tiles that walk the columns together, to share them in L2
     slices: int = 1  # column slices that the epilogue runs in
     box_store: bool = False  # an epilogue stores, and reads, through TMA
+    tvm: bool = False  # on a GPU, the kernel that this stage begins is TVM's and not Triton's
+    pingpong: bool = False  # TVM's two consumer warpgroups take whole tiles in turn
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -100,6 +102,10 @@ class Schedule:
         """These experts' tilings, behind the other schedule's routing and sort."""
         tilings = {**self.tilings, **{stage: other.tilings[stage] for stage in ROUTING_STAGES}}
         return replace(other, family=self.family, tilings=tilings)
+
+    def through(self, tvm: bool) -> Schedule:
+        """With every GPU kernel from one back end."""
+        return replace(self, tilings={stage: replace(tiling, tvm=tvm) for stage, tiling in self.tilings.items()})
 
     def with_tiling(self, stage: str, **changes: Any) -> Schedule:
         return replace(self, tilings={**self.tilings, stage: replace(self.tilings[stage], **changes)})

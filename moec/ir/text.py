@@ -97,6 +97,7 @@ def _tile_kernel(kernel: t.TileKernel) -> list[str]:
     writer = Writer(t.exprs(kernel.body))
     _body(kernel.body, writer)
     facts = f"grid {inline(kernel.grid)} warps {kernel.tiling.warps}{' dependent' if kernel.dependent else ''}"
+    facts += " tvm" * kernel.tiling.tvm
     return braced(f"kernel @{kernel.name} {facts}", writer.lines)
 
 
@@ -109,7 +110,7 @@ def _body(body: t.Body, writer: Writer) -> None:
                 with writer.region(f"{header} persistent" if item.persistent else header, item.var):
                     _body(item.body, writer)
             case t.If():
-                with writer.region(f"if {writer.value(item.condition)}"):
+                with writer.region(item.header(writer.value(item.condition))):
                     _body(item.body, writer)
             case t.Accumulate():
                 names, folds = ", ".join(f"%{result.name}" for result in item.results), item.folds
@@ -121,6 +122,9 @@ def _body(body: t.Body, writer: Writer) -> None:
                     writer.call_it(result.name, result.value)
             case t.Let():
                 writer.define(item.name, item.value)
+            case t.Instruction():
+                lines = item.lines(writer.value, writer.place)
+                writer.lines.extend(lines)
             case t.Sync():
                 writer.lines.append(f"sync {item.kind}")
             case Store():

@@ -165,6 +165,9 @@ class If:
     condition: Expr
     body: Body
 
+    def header(self, condition: str) -> str:
+        return f"if {condition}"
+
 
 @dataclass(frozen=True)
 class Sync:
@@ -193,7 +196,23 @@ class Accumulate:
         return [result.value for result in self.results if isinstance(result.value, Fold)]
 
 
-Statement: TypeAlias = For | If | Sync | Store | Let | Accumulate
+class Instruction:
+    """A statement that a target's own passes add, once no expression is rewritten any more."""
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        raise NotImplementedError
+
+    @property
+    def sources(self) -> tuple[Expr, ...]:
+        """What it moves without computing it."""
+        return ()
+
+    def lines(self, value: Callable[[Expr], str], place: Callable[[Expr], str]) -> list[str]:
+        raise NotImplementedError
+
+
+Statement: TypeAlias = For | If | Sync | Store | Let | Accumulate | Instruction
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -206,7 +225,8 @@ class TileKernel:
     dependent: bool = False
 
     def accesses(self) -> list[Access]:
-        places = [item.place for item in statements(self.body) if isinstance(item, Store)]
+        places: list[Expr] = [item.place for item in statements(self.body) if isinstance(item, Store)]
+        places += [one for item in statements(self.body) if isinstance(item, Instruction) for one in item.sources]
         return [node for node in walk(*exprs(self.body), *places) if isinstance(node, Access)]
 
     def writes(self) -> set[Buffer]:
@@ -233,6 +253,8 @@ def operands(item: Statement) -> tuple[Expr, ...]:
             return (item.value,)
         case Accumulate():
             return tuple(item.folds)
+        case Instruction():
+            return item.operands
     return ()
 
 

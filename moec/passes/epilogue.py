@@ -29,7 +29,9 @@ _NARROWEST = 16
 
 
 def slice_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
-    kernels = [replace(kernel, body=_body(kernel.body, kernel.tiling.slices)) for kernel in program.kernels]
+    kernels = [
+        one if one.tiling.tvm else replace(one, body=_body(one.body, one.tiling.slices)) for one in program.kernels
+    ]
     return replace(program, kernels=tuple(kernels))
 
 

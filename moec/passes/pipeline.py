@@ -14,7 +14,7 @@ from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.ir.tile import TileKernel
 from moec.ir.verify import verify
-from moec.passes import tma
+from moec.passes import products, specialise, tma
 from moec.passes.address import address
 from moec.passes.chain import chain_dots
 from moec.passes.coarse import repeat_coarse
@@ -24,6 +24,7 @@ from moec.passes.lower import Home, lower
 from moec.passes.overlap import overlap_launches
 from moec.passes.sequence import sequence
 from moec.passes.simplify import simplify
+from moec.passes.threads import map_threads
 from moec.passes.tile import tile
 
 IR = TypeVar("IR", bound=Graph | Program[Any])
@@ -39,7 +40,13 @@ TARGET_PASSES: dict[str, Callable[[Program[TileKernel]], Program[TileKernel]]] =
         tma.box_loads,
         slice_epilogues,
         tma.box_epilogues,
+        products.place_products,
+        products.stage_epilogues,
         address,
+        specialise.specialise_warps,
+        specialise.alternate_tiles,
+        specialise.share_registers,
+        map_threads,
         sequence,
         overlap_launches,
     )

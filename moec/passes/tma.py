@@ -59,8 +59,8 @@ def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
                 load.with_args((*load.args[:position], at, *load.args[position + 1 :])) for at in (ONE, _PAIR)
             )
             twin, wide = (rewrite(fold, {load: operand}.get) for operand in (second, both))  # type: ignore[arg-type]
-            box = _box(both, dot.var)
-            if load is dot.args[0] and min(lane.size for lane in lanes(load)) >= 64 and _box(load, dot.var) is not None:
+            box = as_box(both, dot.var)
+            if load is dot.args[0] and min(lane.size for lane in lanes(load)) >= 64 and as_box(load, dot.var) is not None:
                 return {}  # each half fills the 64-row side alone; a wide operand there would pass through registers
             # Triton only pipelines the wide operand if its two halves are not split by the depth's own dimension.
             if twin in nodes and box is not None and (box.spans[-1] == (dot.var,) or len(box.spans[-1]) == 2):
@@ -79,7 +79,7 @@ def box_loads(program: Program[TileKernel]) -> Program[TileKernel]:
 
 def _boxed(operand: Expr, depth: Lane) -> Expr:
     """The operand as a box, or with its packed codes as one."""
-    if (box := _box(operand, depth)) is not None:
+    if (box := as_box(operand, depth)) is not None:
         return box
     if isinstance(operand, Load) or not reads_codes(operand):
         return operand
@@ -100,14 +100,14 @@ def box_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
         boxes: dict[Expr, Expr] = {
             node: box
             for node in blocks
-            if isinstance(node, Load) and node.buffer not in kernel.writes() and (box := _box(node, _PAIR)) is not None
+            if isinstance(node, Load) and node.buffer not in kernel.writes() and (box := as_box(node, _PAIR)) is not None
         }
 
         def boxed(store: Store) -> Body:
-            box = None if store.place.buffer in read else _box(store.place, None)
+            box = None if store.place.buffer in read else as_box(store.place, None)
             return (store if box is None else Store(box, store.value),)
 
-        wanted = kernel.tiling.box_store and any(isinstance(node, Dot) for node in nodes)
+        wanted = kernel.tiling.box_store and not kernel.tiling.tvm and any(isinstance(node, Dot) for node in nodes)
         return (
             map_stores(map_exprs(kernel.body, lambda expr: rewrite(expr, boxes.get)), boxed) if wanted else kernel.body
         )
@@ -128,7 +128,7 @@ class _Side:
         return 1 if not self.span else self.span[0].size * (self.span[1].size if self.span[1:] else 1)
 
 
-def _box(load: Expr, depth: Lane | None) -> Box | None:
+def as_box(load: Expr, depth: Lane | None) -> Box | None:
     """The access as a box: a store if `depth` is None, else a load for a product over that lane."""
     if not isinstance(load, Load) or not load.buffer.aligned or (sides := _sides(load, depth)) is None:
         return None

@@ -19,7 +19,7 @@ from moec.passes.build import build
 from moec.passes.pipeline import Observer, run_passes
 from moec.runtime.entry import Entry, gradient_homes, phase_graph
 from moec.runtime.layout import Layout, views
-from moec.scheduling.choose import choose, for_training, for_wide_router
+from moec.scheduling.choose import choose, for_backend, for_training, for_wide_router
 from moec.scheduling.shape import Shape, bucket
 from moec.spec import LayerSpec
 
@@ -103,6 +103,9 @@ class Definition:
         ends = (*graph.inputs.values(), *graph.results.values())
         if parsed.phase in ("save", "redo", "backward") or any(ROW in op.dims for op in ends):
             schedule = for_training(schedule, shape, target, typical)
+        if target.device == "cuda":
+            schedule, note = for_backend(schedule, self.backend, shape, training=bool(parsed.phase))
+            origin += note
         inputs, keywords = views(graph, layouts, max_tokens)
         outputs = gradient_homes(self.graph(parsed.name, layouts), parsed)
         program = run_passes(graph, inputs, outputs, dtype, max_tokens, schedule, target, observe)

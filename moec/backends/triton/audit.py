@@ -36,6 +36,7 @@ class Audit:
     matrix_instructions: tuple[str, ...]  # the distinct ones, sorted
     tma_loads: int  # UTMALDG instructions
     tma_stores: int  # UTMASTG
+    register_moves: int  # USETMAXREG
     async_copies: int  # LDGSTS, in a kernel with a dot
     buffers: int  # of a dot's operand; 0 with no main loop
     full_waits: bool  # a K step waits for all copies, or for all matrix instructions
@@ -72,7 +73,7 @@ def disassemble(binary: Binary, sass: bool = True) -> str:
 
 def _measure(binary: Binary) -> dict[str, Any]:
     # Disassembly takes half a second, and a kernel with no product has nothing in its SASS that is counted here.
-    sass = disassemble(binary, sass="dot " in binary.ttgir)
+    sass = disassemble(binary, sass="dot " in binary.ttgir or binary.ring > 0)
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", sass))
     loops = _main_loops(binary.ttgir)
     steps = _k_steps(sass)
@@ -83,8 +84,9 @@ def _measure(binary: Binary) -> dict[str, Any]:
         "matrix_instructions": sorted(set(_MATRIX.findall(sass))),
         "tma_loads": sass.count("UTMALDG"),
         "tma_stores": sass.count("UTMASTG"),
+        "register_moves": sass.count("USETMAXREG"),
         "async_copies": sass.count("LDGSTS"),
-        "buffers": min((count for loop in loops for count in loop.operand_buffers), default=0),
+        "buffers": min((count for loop in loops for count in loop.operand_buffers), default=binary.ring),
         # ptxas adds waits of its own when it serialises wgmma, so those are read from the SASS.
         "full_waits": any(loop.drains_copies for loop in loops) or any(_FULL_MATRIX_WAIT in step for step in steps),
         "instructions_per_matrix": max((len(s) / len(_MATRIX.findall(" ".join(s))) for s in steps), default=None),

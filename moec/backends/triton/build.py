@@ -28,6 +28,7 @@ from moec.backends.launch import (
 )
 from moec.backends.libcuda import TENSOR_MAP_BYTES
 from moec.backends.triton.frontend import LANGUAGE_LOCK, TYPE_NAMES, load_kernel
+from moec.backends.tvm.hopper import build as nvrtc
 from moec.errors import TargetError
 
 # Triton reports element types in the device's numbering, which differs from CUtensorMapDataType for these.
@@ -38,7 +39,9 @@ _built: dict[Source, Binary] = {}
 
 def build(source: Source) -> Binary:
     """Compile `source`, unless this process or the disk cache has it. Only a compile imports Triton."""
-    if source not in _built:
+    if source not in _built and source.backend == "tvm":
+        _built.setdefault(source, nvrtc.build(source))
+    elif source not in _built:
         entry = cached("triton", f"{_toolchain()}\n{source!r}", lambda: _encode(_compile(source)))
         _built.setdefault(source, _decode(entry))
     return _built[source]

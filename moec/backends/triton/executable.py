@@ -1,4 +1,4 @@
-"""A tile program as Triton kernels, and the launches of one call."""
+"""A tile program as GPU kernels, each from Triton or from TVM, and the launches of one call."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from moec.backends.gpu import GpuProgram, Step
 from moec.backends.launch import Binary, Launch
 from moec.backends.triton.build import build_all
 from moec.backends.triton.emit import emit
+from moec.backends.tvm.hopper.source import source_of
 from moec.errors import TargetError
 from moec.ir.kernel import Program
 from moec.ir.target import Target
@@ -24,7 +25,7 @@ class Executable:
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
         self.program, self.target, self.tf32 = program, target, tf32
         self.buffers = Buffers.of(program)
-        emitted = [emit(kernel, tf32) for kernel in program.kernels]
+        emitted = [source_of(one, target) if one.tiling.tvm else emit(one, tf32) for one in program.kernels]
         self.sources = [source for source, _ in emitted]
         self.operands = [operands for _, operands in emitted]
 
@@ -65,11 +66,13 @@ class Executable:
         for launch, binary in zip(self.launches(tokens)[0], self.binaries(audit=True), strict=True):
             audit = binary.audit
             facts = {
+                "backend": binary.backend,
                 "warps": launch.source.warps,
                 **asdict(audit),
                 "spills": audit.spills,
                 "pipelined": audit.pipelined,
+                "warnings": binary.log.splitlines(),
             }
-            files = {".py": launch.source.text.encode(), ".cubin": binary.cubin}
+            files = {".cu" if binary.backend == "tvm" else ".py": launch.source.text.encode(), ".cubin": binary.cubin}
             reports.append(KernelReport(binary.name, launch.blocks, facts, files))
         return reports

@@ -31,7 +31,18 @@ def simulate(launches: Sequence[Launch], tensors: Sequence[torch.Tensor], seed: 
             for launch in launches:
                 if launch.blocks:
                     order = shuffler.sample(range(launch.blocks), launch.blocks)
-                    in_flight = _run(launch, tensors, order, in_flight)
+                    if launch.source.backend == "tvm":
+                        in_flight = _run_tvm(launch, tensors, order, in_flight, shuffler.getrandbits(64))
+                    else:
+                        in_flight = _run(launch, tensors, order, in_flight)
+
+
+def _run_tvm(
+    launch: Launch, tensors: Sequence[torch.Tensor], order: list[int], in_flight: list[Extent], seed: int
+) -> list[Extent]:
+    from moec.backends.tvm.hopper.simulate import run
+
+    return run(launch, _checked(launch, tensors), order, in_flight, seed)
 
 
 def _run(launch: Launch, tensors: Sequence[torch.Tensor], order: list[int], in_flight: list[Extent]) -> list[Extent]:
@@ -77,22 +88,35 @@ def _bind(launch: Launch, tensors: Sequence[torch.Tensor]) -> tuple[list[Buffer]
 
     buffers: list[Buffer] = []
     arguments = []
+    for param, item in zip(launch.source.params, _checked(launch, tensors), strict=True):
+        if isinstance(param, IntParam) or isinstance(item, int):
+            arguments.append(integer(item))  # type: ignore[arg-type]
+        elif isinstance(item, Buffer):
+            arguments.append(pointer(len(buffers), param.dtype))
+            buffers.append(item)
+        else:
+            arguments.append(tensor_descriptor(item, param.dtype))
+            buffers.append(item.buffer)
+    return buffers, arguments
+
+
+def _checked(launch: Launch, tensors: Sequence[torch.Tensor]) -> list[int | Buffer | Descriptor]:
+    """What each parameter stands for."""
+    found: list[int | Buffer | Descriptor] = []
     for param, argument in zip(launch.source.params, launch.args, strict=True):
         match param, argument:
             case IntParam(), int(value) if -(2**31) <= value < 2**31:
-                arguments.append(integer(value))
+                found.append(value)
             case PointerParam() as param, Region() as region:
-                buffers.append(_buffer(param, region, tensors))
+                found.append(buffer := _buffer(param, region, tensors))
                 alignment = ALIGNMENT if param.aligned else param.dtype.size
-                if buffers[-1].address % alignment:
+                if buffer.address % alignment:
                     raise SimulationError(f"{param.name} is not aligned to {alignment} bytes")
-                arguments.append(pointer(len(buffers) - 1, param.dtype))
             case TensorMapParam() as param, TensorMap() as view:
-                buffers.append(_buffer(param, view.region, tensors))
-                arguments.append(tensor_descriptor(Descriptor(param, view, buffers[-1]), param.dtype))
+                found.append(Descriptor(param, view, _buffer(param, view.region, tensors)))
             case _:
                 raise SimulationError(f"{argument} does not fit {param}")
-    return buffers, arguments
+    return found
 
 
 def _buffer(param: PointerParam | TensorMapParam, region: Region, tensors: Sequence[torch.Tensor]) -> Buffer:

@@ -36,7 +36,7 @@ class Unit:
     def of(kernel: TileKernel, form: Form) -> Unit:
         buffers = tuple(dict.fromkeys(access.buffer for access in kernel.accesses()))
         name = f"moec_{kernel.name}"
-        return Unit(_digest((_toolchain(), name, kernel.body, form), {}), name, kernel, buffers, form)
+        return Unit(digest((_toolchain(), name, kernel.body, form), {}), name, kernel, buffers, form)
 
 
 _built: dict[str, bytes] = {}
@@ -88,10 +88,10 @@ def _compile(unit: Unit) -> tuple[Any, Any]:
 def _toolchain() -> str:
     """Everything but the kernel and the form that decides what a build gives."""
     sources = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return _digest((compiler_release("tvm"), host_name(), *sources), {})
+    return digest((compiler_release("tvm"), host_name(), *sources), {})
 
 
-def _digest(item: Any, known: dict[Expr, str]) -> str:
+def digest(item: Any, known: dict[Expr, str]) -> str:
     """Stands for a piece of IR in any process. Its `repr` would too, but repeats a shared node at each use."""
     if isinstance(item, Expr) and item in known:
         return known[item]
@@ -103,8 +103,8 @@ def _digest(item: Any, known: dict[Expr, str]) -> str:
         parts = item
     else:
         return repr(item)
-    text = " ".join((type(item).__name__, *(_digest(part, known) for part in parts)))
-    digest = hashlib.sha256(text.encode()).hexdigest()
+    text = " ".join((type(item).__name__, *(digest(part, known) for part in parts)))
+    found = hashlib.sha256(text.encode()).hexdigest()
     if isinstance(item, Expr):
-        known[item] = digest
-    return digest
+        known[item] = found
+    return found
