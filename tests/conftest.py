@@ -36,9 +36,10 @@ def _in_use(machine):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=[pytest.param(m, id=m.name, marks=[pytest.mark.gpu] * (m is GPU)) for m in MACHINES])
-def machine(request):
+@pytest.fixture(params=[pytest.param(m, id=str(m), marks=[pytest.mark.gpu] * (m.name == "gpu")) for m in MACHINES])
+def machine(request, monkeypatch):
     """Each way that kernels run: simulated, on the CPU, and on a GPU."""
+    monkeypatch.setattr("moec.backends.gpu.SEED", request.param.seed)
     yield from _in_use(request.param)
 
 

@@ -1,8 +1,9 @@
 """The places where generated kernels run, behind one interface, and the assertions that tests share."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -32,15 +33,20 @@ class Machine:
     target: str
     device: str
     simulate: bool = False
+    backend: str = "auto"
+    seed: int = 0  # of a simulation's orders and timings
+
+    def __str__(self):
+        return self.name if self.backend == "auto" else f"{self.name}-{self.backend}{self.seed or ''}"
 
     def compile(self, spec, family=None, dtype=torch.bfloat16, schedule=None, **options):
         """With `family`, every call takes that family's schedule, however many tokens it has."""
         if family:
             schedule = schedule_in(family, Definition(spec).shape(DType.from_torch(dtype)), self.target)
-        return moec.compile(spec, self.target, simulate=self.simulate, schedule=schedule, **options)
+        return moec.compile(spec, self.target, self.backend, simulate=self.simulate, schedule=schedule, **options)
 
     def module(self, spec, dtype=torch.bfloat16, **options):
-        return moec.MoE(spec, self.device, dtype, self.target, simulate=self.simulate, **options)
+        return moec.MoE(spec, self.device, dtype, self.target, self.backend, simulate=self.simulate, **options)
 
     def inputs(self, op, tokens, dtype=torch.bfloat16, entry="forward", given=(), seed=0):
         """Random tensors, with the same values on every machine."""
@@ -53,6 +59,9 @@ class Machine:
 SIMULATED = Machine("simulated", "h100", "cpu", simulate=True)
 GPU = Machine("gpu", "h100", "cuda")
 MACHINES = [SIMULATED, *[Machine("cpu", "cpu", "cpu")] * ("cpu" in targets()), GPU]
+SIMULATED_TVM = replace(SIMULATED, backend="tvm")
+if EVERYTHING and find_spec("tvm"):
+    MACHINES += [SIMULATED_TVM, replace(SIMULATED_TVM, seed=1000), replace(GPU, backend="tvm")]
 
 
 @cache

@@ -17,6 +17,8 @@ from moec.passes.buffers import Buffers
 if TYPE_CHECKING:
     import torch
 
+SEED = 0  # moves every simulation to other orders and timings
+
 Operand = Buffer | tuple[Buffer, Window] | None  # what a parameter stands for; None is the token count
 
 
@@ -76,6 +78,6 @@ def _simulated(launches: list[Launch]) -> Runner:
     def run(tensors: Sequence[torch.Tensor]) -> None:
         nonlocal calls
         calls += 1  # each call runs its blocks in another order
-        simulate(launches, tensors, seed=calls)
+        simulate(launches, tensors, seed=SEED + calls)
 
     return run

@@ -60,7 +60,11 @@ def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
             )
             twin, wide = (rewrite(fold, {load: operand}.get) for operand in (second, both))  # type: ignore[arg-type]
             box = as_box(both, dot.var)
-            if load is dot.args[0] and min(lane.size for lane in lanes(load)) >= 64 and as_box(load, dot.var) is not None:
+            if (
+                load is dot.args[0]
+                and min(lane.size for lane in lanes(load)) >= 64
+                and as_box(load, dot.var) is not None
+            ):
                 return {}  # each half fills the 64-row side alone; a wide operand there would pass through registers
             # Triton only pipelines the wide operand if its two halves are not split by the depth's own dimension.
             if twin in nodes and box is not None and (box.spans[-1] == (dot.var,) or len(box.spans[-1]) == 2):
@@ -100,7 +104,9 @@ def box_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
         boxes: dict[Expr, Expr] = {
             node: box
             for node in blocks
-            if isinstance(node, Load) and node.buffer not in kernel.writes() and (box := as_box(node, _PAIR)) is not None
+            if isinstance(node, Load)
+            and node.buffer not in kernel.writes()
+            and (box := as_box(node, _PAIR)) is not None
         }
 
         def boxed(store: Store) -> Body:
