@@ -91,10 +91,10 @@ stage_tune() {
 
 grid() {
   job "$1" grid.log "$2" "$python" -m bench.grid run "$out/grid.jsonl" --group "$1" --budget $(($2 * 3 / 4)) \
-    ${PEERS:+--peers "$PEERS"} $toy ${toy:+--routing uniform --tokens 2 --layers "$3"}
+    ${PEERS:+--peers "$PEERS"} $toy ${toy:+--routing uniform --tokens 2 --layers "${@:3}"}
 }
 stage_prefill() { grid prefill "$1" 2048x768x128x8; }
-stage_decode() { grid decode "$1" 4096x192x128x8; }
+stage_decode() { grid decode "$1" 4096x192x128x8 gpt-oss-120b-mxfp4; }
 stage_training() { grid training "$1" 1536x256x128x8; }
 
 [ -n "$toy" ] || nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/summary.txt"

@@ -36,7 +36,8 @@ def benchmark_of(
     op, device = moec.compile(case.spec, simulate=toy), torch.device("cpu" if toy else "cuda")
     train = case.group == "training"
     rivals = select(peers or _TRAINING_PEERS * train)
-    return Benchmark(case.name, op, rivals, torch.bfloat16, device, seconds, thorough, train)
+    # The grid has rows in bf16 already, so a peer that lacks a format sits its rows out.
+    return Benchmark(case.name, op, rivals, torch.bfloat16, device, seconds, thorough, train, same_format=True)
 
 
 def run(options: argparse.Namespace) -> list[Result]:
@@ -89,7 +90,7 @@ def _summary(result: Result) -> list[str]:
     seconds = own.times[own.mode].median
     cells += [_time(own), _time(own, "eager"), micros(work.floor(result.rates)), f"{work.flops / seconds / 1e12:.3g}"]
     if peer:
-        name = peer.side.removeprefix("transformers-") + " (eager)" * (peer.mode != own.mode)
+        name = peer.label.removeprefix("transformers-") + " (eager)" * (peer.mode != own.mode)
         cells += [name, _time(peer), times(result.ratio(peer))]
     else:
         cells += [""] * 3

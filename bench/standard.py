@@ -1,4 +1,4 @@
-"""The standard grid of bf16 workloads, most important first, and the goal of each."""
+"""The standard grid of workloads, most important first, and the goal of each."""
 
 from __future__ import annotations
 
@@ -40,6 +40,9 @@ def _seconds(result: Result) -> float:
 
 
 def _lead(result: Result) -> float | None:
+    """A lead over dequantised weights alone would say nothing of the kernels."""
+    if not any(row.side != MOEC and row.times and not row.dequantized for row in result.rows):
+        return None
     peer = best_peer(result)
     return peer and result.ratio(peer)
 
@@ -52,10 +55,14 @@ def _small_decode(result: Result) -> list[Verdict]:
     return [Verdict("lead", _lead(result), 2), Verdict("launches", result.own().launches, 3, at_most=True)]
 
 
-def _large_decode(result: Result) -> list[Verdict]:
+def _large_decode(result: Result, bound: float = 1.1) -> list[Verdict]:
     assert result.rates
     beyond_launches = (_seconds(result) - 3 * result.rates.launch) / result.work["layer"].floor(result.rates)
-    return [Verdict("less 3 launches ÷ floor", beyond_launches, 1.1, at_most=True), Verdict("lead", _lead(result), 1)]
+    return [Verdict("less 3 launches ÷ floor", beyond_launches, bound, at_most=True), Verdict("lead", _lead(result), 1)]
+
+
+def _four_bit_decode(result: Result) -> list[Verdict]:
+    return _large_decode(result, 1.25)
 
 
 def _prefill(result: Result) -> list[Verdict]:
@@ -101,23 +108,34 @@ def _plain(group: str, tokens: tuple[int, ...], *sizes: int) -> Case:
     return Case("x".join(map(str, sizes)), group, LayerSpec(*sizes), tokens)
 
 
+def _fp8(case: Case) -> Case:
+    return replace(case, name=f"{case.name}-fp8", spec=case.spec.quantized("fp8", "fp8"))
+
+
+def _model(name: str, weights: str = "model", goal: Callable[[Result], list[Verdict]] = _large_decode) -> Case:
+    label = name if weights == "model" else f"{name}-{weights}"
+    return Case(label, "decode", LayerSpec.load(name, weights=weights), (1, 4, 16, 64, 256), goal)
+
+
 _LONG, _FEW = (32768, 4096), (1, 2, 4)
 CASES = (
     replace(_plain("prefill", _LONG, 2048, 768, 128, 8), goal=_prefill),
     replace(_plain("decode", _FEW, 4096, 192, 128, 8), goal=_small_decode),
-    *(
-        Case(name, "decode", LayerSpec.load(name, weights="model"), (1, 4, 16, 64, 256), _large_decode)
-        for name in ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3", "gpt-oss-120b")
-    ),
+    _fp8(replace(_plain("decode", _FEW, 2048, 512, 256, 8), goal=_small_decode)),
+    _fp8(replace(_plain("decode", _FEW, 7168, 256, 256, 8), goal=_small_decode)),
+    _model("gpt-oss-120b", "mxfp4", _four_bit_decode),
+    _model("deepseek-v3", "fp8"),
+    _model("qwen3-30b-a3b"),
+    _fp8(_model("qwen3-30b-a3b")),
+    _model("kimi-k2.6", "int4", _four_bit_decode),
+    *map(_model, ("mixtral-8x7b", "deepseek-v3", "gpt-oss-120b")),
+    _fp8(_plain("prefill", _LONG, 2048, 768, 128, 8)),
     _plain("prefill", _LONG, 1536, 256, 128, 8),
     _plain("prefill", _LONG, 4096, 512, 128, 8),
     _plain("prefill", _LONG, 4096, 2048, 64, 4),
     replace(_plain("training", (24576,), 1536, 256, 128, 8), goal=_narrow_training),
     replace(_plain("training", (32768,), 4096, 512, 128, 8), goal=_narrow_training),
     replace(_plain("training", (32768,), 4096, 2048, 64, 4), goal=_training),
-    # These two are served in FP8, and stand here in bf16.
-    replace(_plain("decode", _FEW, 2048, 512, 256, 8), goal=_small_decode),
-    replace(_plain("decode", _FEW, 7168, 256, 256, 8), goal=_small_decode),
 )
 
 

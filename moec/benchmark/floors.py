@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moec.benchmark.result import INFERENCE, Rates, Work
+from moec.ir.formats import FORMATS
 from moec.spec import LayerSpec
 from moec.tuning.timing import Timer
 
@@ -27,22 +28,28 @@ def count_work(
     slots = statistics.fmean(len(ids) for ids in routed)
     tokens, hidden = len(routings[0]), spec.hidden
     expert = (2 + spec.gated) * hidden * spec.intermediate
-    elements = hit * expert + 2 * tokens * hidden
+    weights, elements = [(hit * expert, spec.weights)], 2.0 * tokens * hidden
     flops, between = 2 * slots * expert, slots * (spec.intermediate + hidden)
+    shared = (2 + spec.shared_gated) * hidden * spec.shared * (scope == "layer")
     if scope == "layer":
-        shared = (2 + spec.shared_gated) * hidden * spec.shared
-        elements += spec.choices * hidden + shared
+        weights += [(shared, spec.shared_weights), (spec.choices * hidden, "model")]
         flops += 2 * tokens * shared
         between += tokens * spec.shared
+    elements += sum(count for count, name in weights if name not in FORMATS)
+    packed = sum(count * FORMATS[name].bytes for count, name in weights if name in FORMATS)
     if phase != INFERENCE:  # the pre-activations are written by one phase and read by the other
         between += slots * (1 + spec.gated) * spec.intermediate / 2
     if phase == "backward":  # each product has two gradients, and so each weight is read once and written once
         flops, elements = 2 * flops, 2 * elements - tokens * hidden
-    return Work(flops, elements * element_bytes, 2 * between * element_bytes, hit)
+        flops -= 2 * slots * expert * (spec.weights in FORMATS)  # but packed weights are frozen
+        flops -= 2 * tokens * shared * (spec.shared_weights in FORMATS)
+    return Work(flops, elements * element_bytes + packed, 2 * between * element_bytes, hit)
 
 
 @functools.cache
 def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
+    """`dtype` is that of the products' operands."""
+
     def seconds(work: Callable[[], object]) -> float:
         sample = Timer(device).prepare(lambda _: work(), [{}])
         return statistics.median(sample() for _ in range(_ROUNDS))
@@ -52,6 +59,10 @@ def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
     copy = torch.empty_like(source)
 
     def product_rate(kind: torch.dtype) -> float:
+        if kind == torch.float8_e4m3fn:
+            a, b = torch.randn(2, side, side, device=device).to(kind)
+            one = torch.ones((), device=device)
+            return 2 * side**3 / seconds(lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16))
         a, b, product = torch.randn(3, side, side, dtype=kind, device=device)
         return 2 * side**3 / seconds(lambda: torch.mm(a, b.T, out=product))
 

@@ -11,7 +11,7 @@ import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import torch
@@ -22,16 +22,20 @@ from moec.benchmark.floors import count_work, measure_rates
 from moec.benchmark.peers import Peer
 from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
 from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row, Timing
+from moec.benchmark.unpacked import unpacked
 from moec.benchmark.verify import Verifier
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.ir.interpret import interpret
+from moec.nn.packing import packed_formats
 from moec.runtime import layout
+from moec.runtime.check import learns
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.devices import resolve_target
 from moec.scheduling.choose import choose
 from moec.scheduling.shape import bucket
 from moec.spec import LayerSpec
+from moec.spec.quantization import is_fp8
 from moec.tuning.timing import Sampler, Timer
 from moec.tuning.workload import Weights, Workload
 
@@ -59,7 +63,8 @@ class Benchmark:
     """One layer's sides and weights, for any number of workloads.
 
     `seconds` is roughly how long a workload's samples take. `thorough` lets peers run their whole autotuning.
-    With `train`, a workload has two `phases`, and every floating-point input gets a gradient.
+    With `train`, a workload has two `phases`, and every input that can learn gets a gradient.
+    A peer that lacks the routed experts' format runs on dequantised weights, or with `same_format` does not run.
     """
 
     def __init__(
@@ -72,9 +77,10 @@ class Benchmark:
         seconds: float = 1.0,
         thorough: bool = False,
         train: bool = False,
+        same_format: bool = False,
     ) -> None:
         assert isinstance(op.definition.layer, LayerSpec)
-        self.name, self.op, self.seconds = name, op, seconds
+        self.name, self.op, self.seconds, self.same_format = name, op, seconds, same_format
         self.setting = Setting(op.definition.layer, dtype, device, thorough, train)
         self.phases = TRAINING if train else (INFERENCE,)
         self.target = resolve_target(op.definition.target, device, op.definition.simulate)
@@ -115,7 +121,7 @@ class Benchmark:
     def check(self, tokens: int, routing: str = "uniform", phase: str = INFERENCE) -> tuple[Result, list[Entrant]]:
         """A result with no times yet, and the sides that may be timed."""
         calls = self._calls(tokens, routing)
-        verifiers = {scope: Verifier(self._graph(scope), calls[scope][0]) for scope in calls}
+        verifier_of = cache(lambda scope, products: Verifier(self._graph(scope, products), calls[scope][0]))
         rows: list[Row] = []
         entrants: list[Entrant] = []
         for peer in self._peers.values():
@@ -124,7 +130,9 @@ class Benchmark:
             rows.append(row := Row(peer.name, peer.scope))
             with _contained(row):
                 bound = self._bind(peer, calls[peer.scope])
-                first, call, verifier = bound[0], calls[peer.scope][0], verifiers[peer.scope]
+                lacking = self._lacking(peer)
+                row.dequantized = "down" in lacking
+                first, call, verifier = bound[0], calls[peer.scope][0], verifier_of(peer.scope, not row.dequantized)
                 out, ids = first.run(), first.route and first.route()
                 if phase == "backward":
                     differentiate = partial(training.gradients, out, call=call)
@@ -138,6 +146,9 @@ class Benchmark:
                     )
                 row.error = min(found.worst_token, torch.finfo().max)  # JSON has no infinity
                 row.notes += first.notes
+                if lacking:
+                    what = "weights" if row.dequantized else "shared expert"
+                    row.notes.append(f"its adapter lacks the format, so it runs on dequantised {what}")
                 if found.passed:
                     by_call = dict(zip(map(id, calls[peer.scope]), bound, strict=True))
                     entrants.append(Entrant(row, calls[peer.scope], by_call))
@@ -169,14 +180,25 @@ class Benchmark:
     def _bind(self, peer: Peer, calls: Sequence[Call]) -> list[Bound]:
         if self.setting.training and not peer.trains:
             raise Unsupported("has no backward pass")
+        lacking = self._lacking(peer)
+        if self.same_format and "down" in lacking:
+            raise Unsupported(f"its adapter has no {self.setting.spec.weights} weights for this layer")
         if peer not in self._sides:
             self._sides[peer] = peer.adapt(self.setting)
+        calls = [unpacked(self.setting, call, lacking) for call in calls]
         with torch.set_grad_enabled(self.setting.training):  # a side may take views of its leaves
             bound = [self._sides[peer](call) for call in calls]
         return list(map(training.recording, bound)) if self.setting.training else bound
 
-    def _graph(self, scope: str) -> Graph:
-        return self.op.definition.graph("forward" if scope == "layer" else scope)
+    def _lacking(self, peer: Peer) -> set[str]:
+        """The packed weights that a side cannot take."""
+        spec, graph = self.setting.spec, self._graph(peer.scope)
+        packed = {key for key in packed_formats(spec) if layout.supplied(graph, key)}
+        return set() if peer.name == MOEC else packed - set(peer.keeps(spec))
+
+    def _graph(self, scope: str, fp8_products: bool = True) -> Graph:
+        device = self.target.device if fp8_products else "cpu"
+        return self.op.definition.graph("forward" if scope == "layer" else scope, device=device)
 
     def _route(self, call: Call) -> tuple[Tensor, ...]:
         return tuple(self.op._run("route", {key: call[key] for key in self.op.definition.graph("route").inputs}))
@@ -191,7 +213,7 @@ class Benchmark:
             alone.append({key: given[key] for key in layout.keywords(self._graph("experts"))})
         for call in (*whole, *alone):
             for key, tensor in call.items():
-                tensor.requires_grad_(self.setting.training and tensor.is_floating_point() and key != "selection_bias")
+                tensor.requires_grad_(self.setting.training and learns(key, tensor) and key != "selection_bias")
         return {"layer": whole, "experts": alone}
 
     def _sample(self, timer: Timer, samplers: list[Sampler]) -> list[list[float]]:
@@ -210,6 +232,7 @@ class Benchmark:
         packages = {self._peers[row.side, row.scope].package for row in rows if row.error is not None}
         packages |= {"torch", "triton" if self.target.device == "cuda" else "apache-tvm"}
         ids = [call["ids"] for call in calls["experts"]]
+        fp8 = spec.activations == "fp8" and is_fp8(spec.weights) and device.type == "cuda" and phase != "backward"
         return Result(
             layer=self.name,
             shape=[spec.hidden, spec.intermediate, spec.experts, spec.top_k],
@@ -220,10 +243,11 @@ class Benchmark:
             versions=_versions(packages),
             date=datetime.date.today().isoformat(),
             schedule=f"{definition.schedule.family}, given" if definition.schedule else f"{schedule.family}, {origin}",
-            rates=None if definition.simulate else measure_rates(device, dtype),
+            rates=None if definition.simulate else measure_rates(device, torch.float8_e4m3fn if fp8 else dtype),
             work={scope: count_work(spec, scope, ids, dtype.itemsize, phase) for scope in calls},
             rows=rows,
             phase=phase,
+            formats=definition.formats(self.target.device),
         )
 
 

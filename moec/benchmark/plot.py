@@ -35,7 +35,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
     figure.legend(labelled.values(), labelled, loc="outside right center", frameon=False)
     first = results[0]
     versions = ", ".join(f"{name} {version}" for name, version in first.versions.items())
-    figure.suptitle(f"{first.layer}, {first.dtype}, on {first.device}")
+    figure.suptitle(f"{first.layer}, {first.formats or first.dtype}, on {first.device}")
     figure.supxlabel(textwrap.fill(versions, 100), fontsize="small", color="dimgray")
     figure.savefig(path, dpi=120)
 
@@ -50,7 +50,8 @@ def _draw(panel: Any, results: Sequence[Result], scope: str, mode: str) -> None:
         ]
         if points:
             tokens, medians, lows, highs = zip(*points, strict=True)
-            panel.plot(tokens, medians, "o-", markersize=4, color=colour, label=side, linewidth=1.3 + (side == MOEC))
+            label = next(row.label for it in results for row in it.rows if row.side == side and row.times)
+            panel.plot(tokens, medians, "o-", markersize=4, color=colour, label=label, linewidth=1.3 + (side == MOEC))
             panel.fill_between(tokens, lows, highs, color=colour, alpha=0.15, linewidth=0)
     counts = [result.tokens for result in results]
     for label, style, intermediates in (("floor (predicted)", "_--", False), ("floor with intermediates", "_:", True)):

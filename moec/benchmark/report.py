@@ -66,6 +66,8 @@ def heading(result: Result) -> str:
         f"{result.tokens:,} token{'s' * (result.tokens > 1)}, {result.routing} routing ({result.schedule}): "
         f"{work.experts_hit:.3g} experts hit, {work.bytes / 1e6:,.1f} MB, {work.flops / 1e9:,.3f} GFLOP"
     )
+    if result.formats:
+        text += f" with {result.formats}"
     if result.phase != INFERENCE:
         text = f"Training {result.phase}, {text}"
     if result.rates:
@@ -82,13 +84,14 @@ def sides(result: Result) -> Table:
 
 
 def _side(result: Result, row: Row) -> list[str]:
-    cells = [row.side, row.scope, f"{row.error:.1e}" if row.status == "ok" else row.status]
+    cells = [row.label, row.scope, f"{row.error:.1e}" if row.status == "ok" else row.status]
     for mode in MODES:
         cells += [timing(row.times.get(mode)), times(result.ratio(row, mode))]
     if row.mode and result.rates:
         seconds, work = row.times[row.mode].median, result.work[row.scope]
         over = times(seconds / work.floor(result.rates))
-        cells += [over, f"{work.flops / seconds / 1e12:.3g}", f"{work.bytes / seconds / 1e9:,.0f}"]
+        rate = f"{work.bytes / seconds / 1e9:,.0f}"
+        cells += [over, f"{work.flops / seconds / 1e12:.3g}", "" if row.dequantized else rate]
     else:
         cells += [""] * 3
     return [*cells, megabytes(row.peak_bytes), megabytes(row.saved_bytes), str(row.launches or "")]

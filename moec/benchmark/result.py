@@ -85,6 +85,11 @@ class Row:
     peak_bytes: int | None = None  # beyond the inputs and weights
     kernels: list[Kernel] = field(default_factory=list)
     saved_bytes: int | None = None  # by a training forward for its backward, beyond the weights
+    dequantized: bool = False  # it lacks the routed experts' format, and so reads more bytes than moec
+
+    @property
+    def label(self) -> str:
+        return f"{self.side} (dequantised)" if self.dequantized else self.side
 
     @property
     def mode(self) -> str | None:
@@ -113,6 +118,7 @@ class Result:
     work: dict[str, Work]  # by scope
     rows: list[Row]
     phase: str = INFERENCE
+    formats: str = ""  # of the packed weights, in words
 
     @property
     def title(self) -> str:
@@ -154,5 +160,9 @@ def append(path: Path, result: Result) -> None:
 
 def load(paths: Iterable[Path]) -> list[Result]:
     """The results in JSON-lines files. Of several for one workload and device, the last counts."""
+
+    def key(it: Result) -> tuple[object, ...]:
+        return it.device, it.title, it.dtype, it.formats, it.routing, it.tokens
+
     results = (Result.from_dict(json.loads(line)) for path in paths for line in path.read_text("utf-8").splitlines())
-    return list({(it.device, it.title, it.dtype, it.routing, it.tokens): it for it in results}.values())
+    return list({key(it): it for it in results}.values())

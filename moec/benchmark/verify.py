@@ -51,7 +51,10 @@ class Verifier:
             if peer and self._choice.groups and wrong <= _PEER_MISROUTED_SHARE * len(ids):
                 wrong = 0
         errors = distance(out[self._tokens], reference["y"]) if out.isfinite().all() else (math.inf, math.inf)
-        overall, each = (allowed * (_PEER_LEEWAY if peer else 1) for allowed in tolerances(self._whole, self._dtype))
+        overall, each = tolerances(self._whole, self._dtype)
+        if peer:
+            # With FP8 products, a peer's own rounding moves any share of the activations by a code.
+            overall, each = max(_PEER_LEEWAY * overall, each), _PEER_LEEWAY * each
         return Comparison(*errors, wrong, overall, each)
 
     def check_gradients(

@@ -43,6 +43,8 @@ def bench(
     backend: common.Backend = "auto",
     tokens: common.TokenCounts = None,
     dtype: common.DTypeName = "bf16",
+    weights: common.Weights = None,
+    activations: common.Activations = None,
     backward: common.Backward = False,
     peers: Peers = None,
     routing: Routings = None,
@@ -55,7 +57,7 @@ def bench(
     Every side gets the same inputs, and is checked before it is timed. A GPU target with no GPU is simulated, which
     checks outputs and gives no time. With --backward, training's forward and backward passes are timed apart.
     """
-    given, model = common.load_layer(spec, layer), common.load_dtype(dtype)
+    given, model = common.load_layer(spec, layer, weights, activations), common.load_dtype(dtype)
     chosen, simulate = common.where(target, backend)
 
     import torch
@@ -94,7 +96,7 @@ def bench(
     if as_json:
         common.print_json({"results": [result.to_dict() for result in results]})
     else:
-        print(f"{spec}, {model.name}. {report.provenance(results[0])}")
+        print(f"{spec}, {common.precision(model, results[0].formats)}. {report.provenance(results[0])}")
         for result in results:
             print(f"\n{report.heading(result)}")
             _print(report.sides(result))

@@ -27,6 +27,8 @@ def check(
     backend: common.Backend = "auto",
     tokens: common.TokenCounts = None,
     dtype: common.DTypeName = "bf16",
+    weights: common.Weights = None,
+    activations: common.Activations = None,
     backward: common.Backward = False,
     as_json: common.Json = False,
 ) -> None:
@@ -35,7 +37,7 @@ def check(
     They run on this machine's GPU, or else on its CPU. A GPU target with no GPU is simulated. By default, there is a
     token count for each family of schedules. With --backward, every gradient is compared too.
     """
-    given, model = common.load_layer(spec, layer), common.load_dtype(dtype)
+    given, model = common.load_layer(spec, layer, weights, activations), common.load_dtype(dtype)
     chosen, simulate = common.where(target, backend)
 
     from moec.runtime.check import compare, compare_gradients, random_inputs
@@ -53,8 +55,10 @@ def check(
         if obstacle := common.obstacle(Definition(given), model, max(counts), device, simulate, backward):
             raise InputError(f"at {max(counts)} tokens, even a shrunk layer {obstacle}")
     op = compile(given, chosen.name, backend, simulate)
+    formats = op.definition.formats(chosen.device)
     if not as_json:
-        print(f"{spec} for {chosen.name}, {'simulated on the CPU' if simulate else f'run on {device}'}: {model.name}")
+        place = "simulated on the CPU" if simulate else f"run on {device}"
+        print(f"{spec} for {chosen.name}, {place}: {common.precision(model, formats)}")
         print(f"{shrunk}\n" if shrunk else "", flush=True)
 
     calls: list[dict[str, Any]] = []
@@ -71,7 +75,7 @@ def check(
     failed = [str(call["tokens"]) for call in calls if not call["passed"]]
     if as_json:
         run = {"spec": spec, "target": chosen.name, "dtype": model.name, "simulated": simulate, "shrunk": shrunk}
-        common.print_json(run | {"calls": calls, "passed": not failed})
+        common.print_json(run | {"formats": formats, "calls": calls, "passed": not failed})
     else:
         common.print_table([key.replace("_", " ") for key in calls[0]], (list(call.values()) for call in calls))
     if failed:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moec.errors import InputError, IRError, TargetError
+from moec.errors import InputError, IRError, SpecError, TargetError
 
 if TYPE_CHECKING:
     from moec.ir.dtype import DType
@@ -42,22 +43,41 @@ TokenCounts = Annotated[
     typer.Option("--tokens", metavar="N", min=1, max=MAX_TOKENS, help="Tokens in a call; may be repeated."),
 ]
 DTypeName = Annotated[str, typer.Option("--dtype", metavar="NAME", help="bf16, fp16 or fp32.")]
+Weights = Annotated[
+    str | None,
+    typer.Option(
+        "--weights",
+        metavar="FORMAT",
+        help="In place of the config's: bf16 (unpacked, in --dtype), fp8, mxfp4, int4, fp8_64, fp8_32 or fp8_channel.",
+    ),
+]
+Activations = Annotated[
+    str | None,
+    typer.Option(
+        "--activations",
+        metavar="NAME",
+        help="For FP8 weights on a GPU: fp8 for FP8 products, or bf16 for weight-only. By default, what an FP8 config "
+        "asks for, and otherwise fp8.",
+    ),
+]
 Backward = Annotated[bool, typer.Option("--backward", help="The backward kernels, for every gradient.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 
 
-def load_layer(source: str, layer: int | None = None) -> LayerSpec | Graph:
+def load_layer(
+    source: str, layer: int | None = None, weights: str | None = None, activations: str | None = None
+) -> LayerSpec | Graph:
     """What a SPEC argument names."""
-    from moec.spec import LayerSpec
-
     if not source.lower().endswith(".mlir"):
-        return LayerSpec.load(source, layer)
+        return _load_spec(source, layer, weights, activations)
 
     from moec.ir.parse import MAX_LENGTH, parse_graph
     from moec.spec.expression import FUNCTIONS
 
     if layer is not None:
         raise InputError(f"{source}: a graph is one layer, so it takes no --layer")
+    if weights is not None or activations is not None:
+        raise InputError(f"{source}: a graph's types name its formats, so it takes neither --weights nor --activations")
     try:
         with Path(source).expanduser().open(encoding="utf-8") as file:
             graph = parse_graph(file.read(MAX_LENGTH + 1), FUNCTIONS)
@@ -70,6 +90,38 @@ def load_layer(source: str, layer: int | None = None) -> LayerSpec | Graph:
     if graph.lead is not graph.inputs.get("x"):
         raise IRError(f"{source}: a layer's input must be %x, of type tensor<token x ... x model>")
     return graph
+
+
+def _load_spec(source: str, layer: int | None, weights: str | None, activations: str | None) -> LayerSpec:
+    from moec.ir.formats import FORMATS
+    from moec.spec import LayerSpec
+    from moec.spec.quantization import is_fp8
+
+    weights, activations = _format("--weights", weights, FORMATS), _format("--activations", activations, ["fp8"])
+    spec = LayerSpec.load(source, layer, weights)
+    if activations == "fp8" and not (is_fp8(spec.weights) or is_fp8(spec.shared_weights)):
+        raise InputError(f"{source}: --activations fp8 needs FP8 weights; add --weights fp8")
+    if activations is None and weights and is_fp8(weights):
+        activations = "fp8"
+        with suppress(SpecError):  # its own format may be one that moec lacks
+            own = LayerSpec.load(source, layer)
+            activations = own.activations if is_fp8(own.weights) else activations
+    return spec.replace(activations=activations or spec.activations)
+
+
+def _format(option: str, name: str | None, packed: Collection[str]) -> str | None:
+    """As a spec spells it."""
+    if name is None:
+        return None
+    if name.lower() in ("bf16", "bfloat16", "model"):
+        return "model"
+    if name.lower() not in packed:
+        raise InputError(f"{option} {name!r} is unknown; the choices are bf16, {', '.join(packed)}")
+    return name.lower()
+
+
+def precision(dtype: DType, formats: str) -> str:
+    return f"{dtype.name} with {formats}" if formats else dtype.name
 
 
 def load_dtype(name: str) -> DType:
@@ -118,20 +170,24 @@ def obstacle(
     """Why the layer cannot be checked here as it is."""
     import torch
 
-    from moec.ir.graph import ROW, TOKEN
+    from moec.ir.graph import ROW, TOKEN, Decode
 
     graph, slots = definition.graph(), tokens * definition.shape(dtype).top_k
     rows = {TOKEN: tokens, ROW: slots}
     sizes = {op: math.prod(dim.size or rows.get(dim, 1) for dim in op.dims) for op in graph.ops}
-    weights = sum(size for op, size in sizes.items() if op.dims[0] not in rows)
-    if simulate and weights > _SIMULATED_WEIGHTS:
+    decoded = {op: size for op, size in sizes.items() if isinstance(op, Decode)}
+    stored = {part for op in decoded for part in (op, *op.operands)}
+    weights = sum(size for op, size in sizes.items() if op.dims[0] not in rows and op not in stored)
+    if simulate and weights + sum(decoded.values()) > _SIMULATED_WEIGHTS:
         return "is too large to simulate"
     # The reference holds a few of the largest values, and one matrix, in float64.
     value = max(size for op, size in sizes.items() if op.dims[0] in rows)
     matrix = max(math.prod(dim.size or 1 for dim in op.dims[-2:]) for op in graph.ops)
-    needed = weights * dtype.size + 8 * (6 * value + matrix)
+    needed: float = weights * dtype.size + 8 * (6 * value + matrix)
+    needed += sum(size * op.format.bytes for op, size in decoded.items())
     if backward:  # and autograd holds every value, and each weight and its gradient, in float64
         needed += 8 * (sum(size for op, size in sizes.items() if op.dims[0] in rows) + 4 * weights)
+        needed += 8 * sum(decoded.values())
     free = torch.cuda.mem_get_info()[0] if device == "cuda" else _host_memory()
     if needed > _MEMORY_SHARE * free:
         return f"needs {needed / 2**30:.1f} GiB, too much of the {free / 2**30:.1f} GiB that are free"

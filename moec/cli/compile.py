@@ -35,6 +35,8 @@ def compile(
     backend: common.Backend = "auto",
     tokens: common.Tokens = 4096,
     dtype: common.DTypeName = "bf16",
+    weights: common.Weights = None,
+    activations: common.Activations = None,
     backward: common.Backward = False,
     out: Annotated[
         Path | None, typer.Option("--out", metavar="DIR", help="Write a bundle, and each launch's source and binary.")
@@ -64,7 +66,8 @@ def compile(
     from moec.runtime.layout import usual_layouts
     from moec.scheduling.shape import bucket
 
-    definition, model = Definition(common.load_layer(spec, layer), backend=backend), common.load_dtype(dtype)
+    definition = Definition(common.load_layer(spec, layer, weights, activations), backend=backend)
+    model = common.load_dtype(dtype)
     chosen = (common.local_gpu() or load_target(common.DEFAULT_GPU)) if target == "auto" else load_target(target)
     if chosen.device == "cpu":
         chosen = common.where(chosen.name, backend)[0]  # this very CPU, whose tuned schedules count
@@ -89,6 +92,7 @@ def compile(
         "target": chosen.name,
         "backend": chosen.backend if backend == "auto" else backend,
         "dtype": model.name,
+        "formats": definition.formats(chosen.device),
         "tokens": tokens,
         "backward": backward,
         "bucket": most,
@@ -119,6 +123,7 @@ def _show(result: dict[str, Any], reports: list[KernelReport]) -> None:
     print(
         "{spec} for {target} through {backend}: {dtype}, {tokens}-token call".format_map(result)
         + ", backward" * result["backward"]
+        + ", {formats}".format_map(result) * bool(result["formats"])
     )
     print("{family} schedule ({origin})".format_map(result["schedule"]))
     if result["tokens"] > result["bucket"]:

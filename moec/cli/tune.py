@@ -25,6 +25,8 @@ def tune(
     backend: common.Backend = "auto",
     tokens: common.TokenCounts = None,
     dtype: common.DTypeName = "bf16",
+    weights: common.Weights = None,
+    activations: common.Activations = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="Stop after this long.")] = 120.0,
     routing: Annotated[
         str, typer.Option(metavar="KIND", help="uniform, skewed, or a .npy file of recorded ids, [n, k].")
@@ -37,12 +39,13 @@ def tune(
     as_json: common.Json = False,
 ) -> None:
     """Find and store this machine's best schedules."""
-    source, model = common.load_layer(spec, layer), common.load_dtype(dtype)
+    source, model = common.load_layer(spec, layer, weights, activations), common.load_dtype(dtype)
 
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     import moec
+    from moec.runtime.devices import default_device
 
     op, start = moec.compile(source, target, backend, simulate), time.monotonic()
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
@@ -60,9 +63,11 @@ def tune(
         options: dict[str, Any] = {"budget": budget, "routing": _routing(routing), "fresh": fresh, "progress": show}
         results = moec.tune(op, tokens or None, dtype=model.to_torch(), backward=backward, **options)
     rows = [_row(result, simulate) for result in results]
+    formats = op.definition.formats("cuda" if simulate else default_device(None, target, False).type)
     if as_json:
-        common.print_json({"file": str(results[0].file), "simulated": simulate, "buckets": rows})
+        common.print_json({"file": str(results[0].file), "simulated": simulate, "formats": formats, "buckets": rows})
         return
+    print(f"{spec}: {common.precision(model, formats)}\n")
     common.print_table(
         ("tokens", "family", "µs (measured)", "timed", "dropped"),
         (

@@ -82,6 +82,15 @@ class Definition:
         shape = Shape.of(self.graph("grouped" if parsed.name == "grouped" else "forward", given), dtype)
         return replace(shape, backward=True, fp8_products=False) if parsed.phase == "backward" else shape
 
+    def formats(self, device: str) -> str:
+        """The packed weights and their products, in words; empty if nothing is packed."""
+        shape = Shape.of(self.graph(device=device), DType.bfloat16)
+        if not shape.packed:
+            return ""
+        routed, shared = (name.replace("model", "unpacked") for name in (shape.weights, shape.shared_weights))
+        parts = [f"{routed} weights", *[f"{shared} shared expert"] * bool(shape.shared and shared != routed)]
+        return ", ".join(parts + ["FP8 products" if shape.fp8_products else "weight-only"] * ("fp8" in routed + shared))
+
     def plan(
         self,
         entry: str,

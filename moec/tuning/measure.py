@@ -17,12 +17,13 @@ from moec.backends.base import executable_type
 from moec.errors import TargetError
 from moec.ir.dtype import DType
 from moec.ir.expr import evaluate
+from moec.ir.graph import Graph
 from moec.ir.interpret import interpret
 from moec.ir.kernel import TOKENS
 from moec.ir.target import Target
 from moec.runtime import ops
 from moec.runtime.call import bind
-from moec.runtime.check import TOLERANCE, distance, graph_inputs, reference
+from moec.runtime.check import distance, graph_inputs, reference, tolerances
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.definition import decode
 from moec.runtime.entry import Entry
@@ -63,6 +64,9 @@ class _Bench:
         self.expected: list[Tensor] = []
         self.samplers: dict[tuple[str, int], Sampler] = {}
 
+    def graph(self, entry: str = "forward") -> Graph:
+        return self.asked.graph(entry, device=self.setting.target.device)
+
     def function(self, candidate: Candidate, kernels: int, poison: bool = False) -> Callable[[Any], list[Tensor]]:
         """The candidate's first `kernels` launches."""
         program, target, tokens = pickle.loads(candidate.program), self.setting.target, self.setting.tokens
@@ -77,7 +81,7 @@ class _Bench:
     def with_saved(self, call: dict[str, Tensor]) -> dict[str, Tensor]:
         """A forward call's tensors, with what it saves and a gradient for its result."""
         outputs = ops.infer(*CompiledLayer(self.asked).arguments("forward:save", call))
-        found = dict(zip(self.asked.graph("forward:save").results, outputs, strict=True))
+        found = dict(zip(self.graph("forward:save").results, outputs, strict=True))
         seeds = {
             f"d_{name}": torch.randn_like(found[name], dtype=self.setting.dtype.to_torch())
             for name in self.asked.graph().results
@@ -92,7 +96,7 @@ class _Bench:
             if misrouted:
                 raise TargetError(f"wrong: {misrouted} tokens misrouted")
             return [expected.float()]
-        graph, whole = self.asked.graph(self.setting.entry), self.asked.graph()
+        graph, whole = self.graph(self.setting.entry), self.graph()
         inputs = graph_inputs(graph, {name: tensor for name, tensor in tensors.items() if supplied(graph, name)})
         values = interpret(graph, inputs, dtype=torch.float32)
         return [
@@ -102,12 +106,11 @@ class _Bench:
 
     def error(self, outputs: list[Tensor]) -> float:
         """As a fraction of what the contract allows."""
-        tolerance = TOLERANCE[self.setting.dtype.to_torch()] * (1 + self.backward)
+        whole, each = tolerances(self.graph(self.setting.entry), self.setting.dtype.to_torch())
+        if self.backward:
+            whole, each = 2 * whole, math.inf
         errors = [distance(out, expected) for out, expected in zip(outputs, self.expected, strict=False)]
-        return (
-            max((overall if self.backward else max(overall, worst) for overall, worst in errors), default=math.inf)
-            / tolerance
-        )
+        return max((max(overall / whole, worst / each) for overall, worst in errors), default=math.inf)
 
     def check(self, candidate: Candidate) -> None:
         run = self.function(candidate, len(candidate.kernels), poison=True)

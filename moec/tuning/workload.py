@@ -53,7 +53,7 @@ class Workload:
         check_routing(routing, shape)
         self.weights = weights = weights or Weights()
         cache = 0 if definition.simulate else resolve_target(definition.target, device, False).cache_bytes
-        expert = (shape.halves + 1) * shape.hidden * shape.inner * model.size
+        expert = (shape.halves + 1) * shape.hidden * shape.inner * shape.weight_bytes
         touched = shape.experts_hit(tokens) * expert
         count = 1 if touched > 4 * cache and tokens > 256 else min(_MOST_CALLS, math.ceil(4 * cache / touched) + 1)
         # Calls in a row share some experts by chance, so small steps also take turns among copies of the weights.

@@ -9,6 +9,7 @@ from functools import partial
 from moec.benchmark.peers import liger, monomoe, sonicmoe, transformers, triton_kernels, vllm
 from moec.benchmark.peers.base import Setting, Side
 from moec.errors import InputError
+from moec.spec import LayerSpec
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Peer:
     adapt: Callable[[Setting], Side]
     default: bool = True  # False where a first call takes a minute
     trains: bool = True
+    # The packed weights that it takes as they are, by keyword. It gets the others dequantised.
+    keeps: Callable[[LayerSpec], Sequence[str]] = lambda _: ()
 
 
 PEERS = (
@@ -27,11 +30,11 @@ PEERS = (
         for kind in ("eager", "grouped_mm", "batched_mm")
     ),
     Peer("transformers-compiled", "layer", "transformers", transformers.adapt_compiled, default=False),
-    Peer("vllm", "layer", "vllm", vllm.adapt_layer, trains=False),
-    Peer("triton_kernels", "layer", "triton_kernels", triton_kernels.adapt, trains=False),
+    Peer("vllm", "layer", "vllm", vllm.adapt_layer, trains=False, keeps=vllm.keeps),
+    Peer("triton_kernels", "layer", "triton_kernels", triton_kernels.adapt, trains=False, keeps=triton_kernels.keeps),
     Peer("sonicmoe", "layer", "sonic-moe", sonicmoe.adapt, default=False),
-    Peer("monomoe", "layer", "flashinfer-python", monomoe.adapt, trains=False),
-    Peer("vllm-experts", "experts", "vllm", vllm.adapt_experts, trains=False),
+    Peer("monomoe", "layer", "flashinfer-python", monomoe.adapt, trains=False, keeps=monomoe.keeps),
+    Peer("vllm-experts", "experts", "vllm", vllm.adapt_experts, trains=False, keeps=vllm.keeps),
     Peer("liger", "experts", "liger-kernel", liger.adapt),
 )
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from moec.spec import LayerSpec
 
@@ -15,7 +17,11 @@ SWIGLU = "silu(g) * u"
 GPT_OSS_ALPHA, GPT_OSS_LIMIT = 1.702, 7.0
 GPT_OSS = LayerSpec.load("gpt-oss-20b").activation
 
+ROUTED, SHARED = ("gate_up", "down"), ("shared_gate_up", "shared_down")
+
 _EXPERT_FIELDS = ("activation", "expert_bias", "weight_on", "identity_experts")
+_FORMAT_FIELDS = ("weights", "shared_weights", "activations")  # see `Peer.keeps`
+_Made = TypeVar("_Made")
 
 
 class Unsupported(Exception):
@@ -42,13 +48,18 @@ class Setting:
     device: torch.device
     thorough: bool = False
     training: bool = False
-    _packed: dict[tuple[object, Tensor], Tensor] = field(default_factory=dict, repr=False)
+    _made: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary, repr=False)
+
+    def once(self, how: Callable[..., _Made], weight: Tensor, *others: Any) -> _Made:
+        """`how(weight, *others)`, made once for all calls and peers. The weight must settle the others."""
+        made = self._made.setdefault(weight, {})
+        if how not in made:
+            made[how] = how(weight.detach(), *others)
+        return made[how]
 
     def pack(self, how: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
-        """A weight in another layout, made once for all calls and peers."""
-        if (how, weight) not in self._packed:
-            self._packed[how, weight] = how(weight.detach()).requires_grad_(weight.requires_grad)
-        return self._packed[how, weight]
+        """A weight in another layout, which learns if the weight does."""
+        return self.once(how, weight).requires_grad_(weight.requires_grad)
 
     def require_gpu(self, *dtypes: torch.dtype) -> None:
         if self.device.type != "cuda":
@@ -59,7 +70,7 @@ class Setting:
     def require(self, *free: str, scope: str = "layer", **allowed: tuple[object, ...]) -> None:
         """Every field of the spec that bears on `scope` has its default, unless it is `free` or `allowed` others."""
         for it in dataclasses.fields(self.spec):
-            ignored = it.default is dataclasses.MISSING or it.name in (*free, "epsilon")
+            ignored = it.default is dataclasses.MISSING or it.name in (*free, "epsilon", *_FORMAT_FIELDS)
             value = getattr(self.spec, it.name)
             relevant = scope == "layer" or it.name in _EXPERT_FIELDS
             if relevant and not ignored and value not in allowed.get(it.name, (it.default,)):

@@ -31,8 +31,11 @@ def adapt(setting: Setting, implementation: str, wrap: Callable[[Any], Any] = la
         if implementation == "batched_mm" and copied > _MOST_COPIED_BYTES:
             raise Unsupported("would copy over 4 GiB of weights, an expert for each slot")
         with torch.device("meta"):
-            block = getattr(modeling, class_name)(config).eval().requires_grad_(setting.training)
-        block.load_state_dict(_gpt_oss_state(setting, call) if paired else _state(call), assign=True)
+            block = getattr(modeling, class_name)(config).eval()
+        state = _gpt_oss_state(setting, call) if paired else _state(call)
+        block.load_state_dict(state, assign=True)
+        for name, parameter in block.named_parameters():
+            parameter.requires_grad_(state[name].requires_grad)  # weights that were packed are frozen
         forward, batch = wrap(block), x[None]
         router = wrap(block.router if paired else block.gate)
         return Bound(lambda: forward(batch)[0][0] if paired else forward(batch)[0], lambda: router(x)[2])

@@ -1,4 +1,4 @@
-"""vLLM's Triton experts, and around them the router and shared expert as its models run them."""
+"""vLLM's Triton or Marlin experts, and around them the router and shared expert as its models run them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from moec.benchmark.peers import marlin
 from moec.benchmark.peers.base import (
     GPT_OSS,
     PLAIN_SELECT,
+    ROUTED,
+    SHARED,
     SWIGLU,
     Bound,
     Call,
@@ -21,16 +24,28 @@ from moec.benchmark.peers.base import (
     Unsupported,
     interleaved,
 )
+from moec.spec import LayerSpec
 
 _ACTIVATIONS = {SWIGLU: "silu", GPT_OSS: "swigluoai"}
 # The hidden sizes and expert counts that have a router product of their own, for up to 16 tokens.
 _SPECIAL_ROUTERS, _SPECIAL_TOKENS = ((7168, 256), (7168, 384), (6144, 256)), 16
+_BLOCK = 128
 
 
 def quieten() -> None:
     """Before vLLM is imported. It logs to standard output, where JSON may be going."""
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")  # or activations' scales are rounded to powers of two
+
+
+def keeps(spec: LayerSpec) -> tuple[str, ...]:
+    def products(name: str, width: int) -> bool:
+        return (name, spec.activations) == ("fp8", "fp8") and not (spec.hidden % _BLOCK or width % _BLOCK)
+
+    # Interleaving `g` with `u` would break up FP8's blocks.
+    fp8 = products(spec.weights, spec.intermediate) and spec.activation != GPT_OSS
+    return ROUTED * (fp8 or spec.weights in marlin.FORMATS) + SHARED * products(spec.shared_weights, spec.shared)
 
 
 def adapt_experts(setting: Setting) -> Side:
@@ -88,31 +103,42 @@ def _load(setting: Setting) -> tuple[str, ...]:
     from vllm import envs
     from vllm.model_executor.layers.fused_moe.fused_moe import get_config_file_name, get_moe_configs
 
-    sizes, folder = (setting.spec.experts, setting.spec.intermediate, None), envs.VLLM_TUNED_CONFIG_FOLDER
-    if folder and os.path.exists(os.path.join(folder, get_config_file_name(*sizes))):
-        return (f"tiles from the table in {os.path.basename(folder)}",)
-    return ("tiles from its tuned table" if get_moe_configs(*sizes) else "default tiles: it has no table for this",)
+    spec, folder = setting.spec, envs.VLLM_TUNED_CONFIG_FOLDER
+    if spec.weights in marlin.FORMATS:
+        return marlin.notes(spec)
+    fp8 = "down" in keeps(spec)
+    sizes, block = (spec.experts, spec.intermediate, "fp8_w8a8" if fp8 else None), [_BLOCK, _BLOCK] * fp8
+    if folder and os.path.exists(os.path.join(folder, get_config_file_name(*sizes, block))):
+        tiles = f"tiles from the table in {os.path.basename(folder)}"
+    elif get_moe_configs(*sizes, *block):
+        tiles = "tiles from its tuned table"
+    else:
+        tiles = "default tiles: it has no table for this"
+    return (tiles, *["its Triton experts, and not its DeepGEMM or FlashInfer ones"] * fp8)
 
 
 def _experts(setting: Setting, call: Call) -> Callable[[Tensor, Tensor], Tensor]:
     """Takes gates and ids."""
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-    from vllm.model_executor.layers.fused_moe.config import biased_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.config import biased_moe_quant_config, fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
     spec = setting.spec
+    activation = MoEActivation(_ACTIVATIONS[spec.activation])
+    if spec.weights in marlin.FORMATS:
+        return marlin.experts(setting, call, activation)
 
     def first(key: str) -> Tensor:
         return setting.pack(interleaved, call[key]) if spec.activation == GPT_OSS else call[key]
 
-    return partial(
-        fused_experts,
-        call["x"],
-        first("gate_up"),
-        call["down"],
-        activation=MoEActivation(_ACTIVATIONS[spec.activation]),
-        quant_config=biased_moe_quant_config(first("gate_up_bias"), call["down_bias"]) if spec.expert_bias else None,
-    )
+    biases = dict(w1_bias=first("gate_up_bias"), w2_bias=call["down_bias"]) if spec.expert_bias else {}
+    if "down_scale" in call:
+        config = fp8_w8a8_moe_quant_config(
+            call["gate_up_scale"], call["down_scale"], block_shape=[_BLOCK] * 2, **biases
+        )
+    else:
+        config = biased_moe_quant_config(**biases) if biases else None
+    return partial(fused_experts, call["x"], first("gate_up"), call["down"], activation=activation, quant_config=config)
 
 
 def _router(setting: Setting, call: Call) -> Callable[[], tuple[Tensor, Tensor]]:
@@ -134,6 +160,16 @@ def _router(setting: Setting, call: Call) -> Callable[[], tuple[Tensor, Tensor]]
 def _shared(call: Call) -> Tensor:
     x, down = call["x"], call["shared_down"]
     activated = x.new_empty(len(x), down.shape[1])
-    torch.ops._C.silu_and_mul(activated, linear(x, call["shared_gate_up"]))
-    y = linear(activated, down)
+    torch.ops._C.silu_and_mul(activated, _product(x, call, "shared_gate_up"))
+    y = _product(activated, call, "shared_down")
     return torch.sigmoid(linear(x, call["shared_gate"])) * y if "shared_gate" in call else y
+
+
+def _product(rows: Tensor, call: Call, key: str) -> Tensor:
+    if (scale := call.get(f"{key}_scale")) is None:
+        return linear(rows, call[key])
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+
+    codes, scales = per_token_group_quant_fp8(rows, _BLOCK, column_major_scales=True, use_ue8m0=False)
+    return ops.cutlass_scaled_mm(codes, call[key].T, scales, scale.T, rows.dtype)
