@@ -42,7 +42,10 @@ class Format:
 
     def decode(self, word: Expr, position: Expr, scale: Expr) -> Expr:
         """One weight, in fp32."""
-        return self.value(word, position) * (_e8m0(scale) if self.scale_dtype == U8 else cast(scale, F32))
+        return self.value(word, position) * self.scale(scale)
+
+    def scale(self, stored: Expr) -> Expr:
+        return _e8m0(stored) if self.scale_dtype == U8 else cast(stored, F32)
 
 
 def activation_code(value: Expr, peak: Expr) -> Expr:

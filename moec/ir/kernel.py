@@ -53,6 +53,11 @@ class Buffer:
         sizes = [evaluate(size, {TOKENS: tokens}) for size in self.shape]
         return 1 + sum((size - 1) * stride for size, stride in zip(sizes, self.strides, strict=True))
 
+    @property
+    def stored(self) -> tuple[Buffer, ...]:
+        """The memory that a load of it reads."""
+        return (self,)
+
     def load(self, *index: Operand, guard: Expr = TRUE) -> Load:
         return Load(self, (guard, *map(const, index)))
 
@@ -208,3 +213,16 @@ class View:
         if self.at is not None:
             index = (*index[: self.at], const(self.half), *index[self.at :])
         return self.buffer.load(*index, guard=guard)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packed(Buffer):
+    """Packed weights that read as if they were dense fp32, for a back end that picks its own order of decoding."""
+
+    format: str
+    codes: View
+    scales: View
+
+    @property
+    def stored(self) -> tuple[Buffer, ...]:
+        return self.codes.buffer, self.scales.buffer

@@ -16,6 +16,7 @@ class Target:
     device: str  # torch's device type
     backend: str  # the default one
     passes: tuple[str, ...]  # run on each tiled kernel, in order
+    keeps_packed: bool = False  # packed weights reach the back end whole, and not as their decoding expression
     model: str = ""  # the device that measured schedules have to name
     devices: tuple[str, ...] = ()  # `auto` picks this target for a GPU whose name holds one of these
     capability: tuple[int, ...] = ()

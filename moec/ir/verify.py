@@ -90,7 +90,7 @@ def _nest(nest: Nest, bound: set[Var], ready: set[Buffer]) -> None:
         _store(part)
         for node in walk(part.value, *part.place.args):
             if isinstance(node, Load):
-                _check(node.buffer in ready, f"{node.buffer.name} is read before it is written")
+                _check(ready.issuperset(node.buffer.stored), f"{node.buffer.name} is read before it is written")
                 _index(node)
 
 
@@ -117,7 +117,7 @@ def _tile_kernel(kernel: t.TileKernel, ready: set[Buffer]) -> set[Buffer]:
     _scoped((kernel.grid,), {TOKENS})
     _body(kernel.body, {TOKENS, t.BLOCK, t.BLOCKS})
     written = kernel.writes()
-    unwritten = {access.buffer for access in kernel.accesses()} - ready - written
+    unwritten = {buffer for access in kernel.accesses() for buffer in access.buffer.stored} - ready - written
     _check(not unwritten, f"{_names(unwritten)} is read before it is written")
     for node in walk(*t.exprs(kernel.body)):
         _check(not isinstance(node, Axis | Reduce), "an axis was left untiled")

@@ -50,8 +50,13 @@ def lower(
     dtype: DType,
     max_tokens: int,
     schedule: Schedule,
+    keep_packed: bool = False,
 ) -> Program[Kernel]:
     lowering = _Lowering(graph, inputs, outputs, dtype, max_tokens, schedule)
+    for op in graph.ops:
+        if keep_packed and isinstance(op, g.Decode):
+            stored = (lowering.views[operand] for operand in op.operands)
+            lowering.views[op] = View(packed.whole(graph.names[op], list(map(_size, op.dims)), op.format, *stored))
     nests = [nest for op in graph.ops for nest in lowering.nests(op)]
     return Program(
         inputs=tuple(dict.fromkeys(view.buffer for view in inputs.values())),
@@ -111,7 +116,7 @@ class _Lowering:
         return homes
 
     def read(self, op: Op, *index: Expr, guard: Expr = TRUE) -> Expr:
-        if isinstance(op, g.Decode):
+        if isinstance(op, g.Decode) and op not in self.views:
             return packed.weight(op.format, *(self.views[operand] for operand in op.operands), index, guard)
         if isinstance(op, g.Quantize):
             if op in self.scales:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from moec.ir.dtype import F32
 from moec.ir.expr import TRUE, ZERO, Expr, call, cast, const, minimum
 from moec.ir.formats import Format, activation_code, activation_scale
-from moec.ir.kernel import Axis, Buffer, Load, Range, Reduce, Role, Store, View, axis, reduce, span
+from moec.ir.kernel import Axis, Buffer, Load, Packed, Range, Reduce, Role, Store, View, axis, dense, reduce, span
 
 Index = tuple[Expr, ...]
 
@@ -25,6 +25,11 @@ def weight(form: Format, codes: View, scales: View, index: Index, guard: Expr) -
     word = codes.load(*outer, row, _block(column, per_word), guard=guard)
     scale = scales.load(*outer, _block(row, form.block[0]), _block(column, form.block[1]), guard=guard)
     return form.decode(word, column & per_word - 1, scale)
+
+
+def whole(name: str, sizes: list[int], form: Format, codes: View, scales: View) -> Packed:
+    like = dense(name, F32, *sizes)
+    return Packed(name, F32, like.shape, like.strides, "packed", format=form.name, codes=codes, scales=scales)
 
 
 def group_ranges(columns: Axis, group: int) -> tuple[Range, Range]:

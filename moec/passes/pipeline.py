@@ -74,7 +74,7 @@ def run_passes(
     if any(isinstance(op, EXCHANGE_OPS) for op in graph.ops):
         raise IRError("a sharded graph has no kernels of its own; moec.MoE(spec, expert_parallel=...) runs its parts")
     graph = checked("simplify", simplify(checked("build", graph)))
-    kernels = checked("lower", lower(graph, inputs, outputs, dtype, max_tokens, schedule))
+    kernels = checked("lower", lower(graph, inputs, outputs, dtype, max_tokens, schedule, target.keeps_packed))
     kernels = checked("fuse", fuse(kernels, schedule))
     program = checked("tile", tile(kernels, schedule, target))
     for name in target.passes:

@@ -17,8 +17,10 @@ from typing import Any
 from moec.backends.base import compiler_release
 from moec.backends.cache import cached
 from moec.backends.tvm.forms import Form, host_name
-from moec.ir.expr import Expr
-from moec.ir.kernel import Buffer
+from moec.ir.dtype import U8
+from moec.ir.expr import Expr, Var
+from moec.ir.formats import FORMATS
+from moec.ir.kernel import Buffer, Packed
 from moec.ir.tile import TileKernel
 
 
@@ -34,7 +36,7 @@ class Unit:
 
     @staticmethod
     def of(kernel: TileKernel, form: Form) -> Unit:
-        buffers = tuple(dict.fromkeys(access.buffer for access in kernel.accesses()))
+        buffers = tuple(dict.fromkeys(buffer for access in kernel.accesses() for buffer in access.buffer.stored))
         name = f"moec_{kernel.name}"
         return Unit(digest((_toolchain(), name, kernel.body, form), {}), name, kernel, buffers, form)
 
@@ -95,8 +97,11 @@ def digest(item: Any, known: dict[Expr, str]) -> str:
     """Stands for a piece of IR in any process. Its `repr` would too, but repeats a shared node at each use."""
     if isinstance(item, Expr) and item in known:
         return known[item]
-    if isinstance(item, Buffer):
-        parts: Any = (item.name, item.dtype, item.strides)  # code depends on neither its size nor its alignment
+    if isinstance(item, Packed):
+        form, code = FORMATS[item.format], Var("code", U8)
+        parts: Any = (item.strides, item.codes, item.scales, form.block, form.per_byte, form.decode(code, code, code))
+    elif isinstance(item, Buffer):
+        parts = (item.name, item.dtype, item.strides)  # code depends on neither its size nor its alignment
     elif dataclasses.is_dataclass(item):
         parts = [getattr(item, field.name) for field in dataclasses.fields(item)]
     elif isinstance(item, tuple):

@@ -9,19 +9,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 
 from moec.backends.tvm.code import Code, Memory, Value, index, load
+from moec.backends.tvm.decode import Matrix
 from moec.backends.tvm.forms import Form
 from moec.backends.tvm.multiply import Left, Right, multiply, padded_columns
+from moec.backends.tvm.multiply_packed import multiply_packed
 from moec.backends.tvm.products import DEPTH, Product, stride_along
-from moec.backends.tvm.scalars import apply, convert, type_name
+from moec.backends.tvm.scalars import apply, spell, type_name
 from moec.ir import tile as t
-from moec.ir.dtype import BOOL, F32, I32, DType
+from moec.ir.dtype import BOOL, F32, I32, U8, DType
 from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, cast, substitute, terms
-from moec.ir.kernel import TOKENS, Buffer, Load, Store, identity
+from moec.ir.kernel import TOKENS, Buffer, Load, Packed, Store, identity
 from moec.ir.tile import Lane, lanes
 
 _CHEAP = ("add", "sub", "mul", "cast", "lt", "le", "eq", "and")
@@ -44,8 +47,10 @@ def emit(kernel: t.TileKernel, name: str, buffers: Sequence[Buffer], form: Form)
     emitter = _Emitter(code, form)
     for position, var in enumerate((TOKENS, t.BLOCKS)):
         emitter.values[var] = code.let(var.name, tirx.Cast("int32", load(words, position)))
+    codes = {access.buffer.codes.buffer for access in kernel.accesses() if isinstance(access.buffer, Packed)}
     for position, buffer in enumerate(buffers, 2):
-        emitter.memories[buffer] = code.view(buffer.name, type_name(buffer.dtype), load(words, position))
+        dtype = U8 if buffer in codes else buffer.dtype
+        emitter.memories[buffer] = code.view(buffer.name, type_name(dtype), load(words, position))
     claim = code.array("claim", "int64", 2)
     claimed = tirx.call_extern("int8", "GOMP_loop_dynamic_next", *(tirx.address_of(load(claim, n)) for n in (0, 1)))
     with code.repeat_while(claimed != tirx.const(0, "int8")):
@@ -55,8 +60,8 @@ def emit(kernel: t.TileKernel, name: str, buffers: Sequence[Buffer], form: Form)
             emitter.bind(t.BLOCK, first + number)
             emitter.body(kernel.body)
     body = code.finish()
-    if form.pair_dot:
-        body = tirx.AttrStmt(0, "pragma_import_llvm", form.pair_dot, body)
+    if functions := form.pair_dot + form.look_up:
+        body = tirx.AttrStmt(0, "pragma_import_llvm", functions, body)
     return tirx.PrimFunc([frame], body).with_attr("global_symbol", name)
 
 
@@ -225,23 +230,16 @@ class _Emitter:
 
             depth = code.let("length", index(self.value(length[0]))) if length else product.depth
             self.enter(cols, 0, product)
-            start, spacing = self.offset(right), 0 if cols is None else stride_along(right, cols) or 0
+            spacing = 0 if cols is None else stride_along(right, cols) or 0
+            lines = self.memories[left.buffer], left.dtype, product.strides[0], height, row_count
+            memory = self.memories[right.buffer.stored[0]]
             factors = (
-                Left(
-                    self.memories[left.buffer],
-                    left.dtype,
-                    product.strides[0],
-                    height,
-                    row_count,
-                    locate,
-                    gather if length else None,
-                ),
-                Right(
-                    self.memories[right.buffer], right.dtype, product.strides[1], width, column_count, start, spacing
-                ),
+                Left(*lines, locate, gather if length else None),
+                Right(memory, right.dtype, product.strides[1], width, column_count, self.offset(right), spacing),
             )
+            run = partial(multiply_packed, self.matrix(right)) if isinstance(right.buffer, Packed) else multiply
             with code.when(self.value(right.guard)):
-                multiply(code, self.form, *factors, depth, product.chunk, outer.memory, at)
+                run(code, self.form, *factors, depth, product.chunk, outer.memory, at)
         inner = {lane: stride for lane, stride in ((rows, row_length), (cols, 1)) if lane is not None}
         return _Array(outer.memory, {**outer.strides, **inner})
 
@@ -260,6 +258,12 @@ class _Emitter:
         parts = (index(self.value(at)) * stride for at, stride in zip(access.index, access.buffer.strides, strict=True))
         return self.code.let(f"{access.buffer.name}_at", sum(parts, index(0)))
 
+    def matrix(self, corner: Load) -> Matrix:
+        packed, (*outer, row, column) = corner.buffer, corner.index
+        assert isinstance(packed, Packed)
+        starts = (self.offset(view.load(*outer, ZERO, ZERO)) for view in (packed.codes, packed.scales))
+        return Matrix(self.code, packed, self.memories, *starts, index(self.value(row)), index(self.value(column)))
+
     def value(self, value: Expr, name: str = "value") -> Value:
         if isinstance(value, Const):
             return tirx.const(value.value, type_name(value.dtype))
@@ -270,17 +274,21 @@ class _Emitter:
     def compute(self, value: Expr) -> Value:
         if value in self.arrays:
             return self.read(self.arrays[value], value.dtype)
+        if isinstance(value, Load) and isinstance(value.buffer, Packed):
+            weight = self.code.array("weight", "float32", 1)
+            self.code.store(weight, 0, tirx.const(0, "float32"))
+            with self.code.when(self.value(value.guard)), self.scope():
+                self.code.store(weight, 0, self.matrix(value).weights(index(0), index(0), 1))
+            return load(weight, 0)
         if isinstance(value, Load):
             stored = load(self.memories[value.buffer], self.offset(value))
             return tirx.if_then_else(self.value(value.guard), stored, tirx.const(0, type_name(value.dtype)))
-        assert isinstance(value, Call | t.InRange), type(value)
-        op, args = value.op if isinstance(value, Call) else "lt", [self.value(arg) for arg in value.args]
-        if op == "cast":
-            return convert(self.code, args[0], value.args[0].dtype, value.dtype)
-        if op == "bitcast":
-            return tirx.reinterpret(type_name(value.dtype), args[0])
-        result = apply(self.code, op, value.args[-1].dtype, *args)
-        return self.code.opaque("selected", result) if op == "where" and value.dtype == I32 else result
+        args = [self.value(arg) for arg in value.args]
+        if isinstance(value, t.InRange):
+            return tirx.LT(*args)
+        assert isinstance(value, Call), type(value)
+        result = spell(self.code, value, args)
+        return self.code.opaque("selected", result) if value.op == "where" and value.dtype == I32 else result
 
 
 def _multiplied(dot: Expr) -> Expr:

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from moec.errors import TargetError
 
-# TIRx has no vector of bfloat that LLVM's intrinsic accepts, so the instruction comes in as LLVM IR.
+# TIRx has no vector of bfloat that LLVM's intrinsic accepts, so these instructions come in as LLVM IR.
 _VDPBF16PS = """
 declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
 define linkonce_odr <16 x float> @pair_dot(<16 x float> %sum, <32 x i16> %left, <32 x i16> %right) alwaysinline {
@@ -19,6 +19,23 @@ define linkonce_odr <16 x float> @pair_dot(<16 x float> %sum, <32 x i16> %left, 
   %new = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b)
   ret <16 x float> %new
 }
+declare <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512(<16 x float>, <16 x float>)
+define linkonce_odr <32 x i16> @to_pairs(<16 x float> %first, <16 x float> %second) alwaysinline {
+  %rounded = call <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512(<16 x float> %second, <16 x float> %first)
+  %bits = bitcast <32 x bfloat> %rounded to <32 x i16>
+  ret <32 x i16> %bits
+}
+"""
+
+
+def _pshufb(intrinsic: str, size: int) -> str:
+    vector = f"<{size} x i8>"
+    return f"""
+declare {vector} @{intrinsic}({vector}, {vector})
+define linkonce_odr {vector} @look_up({vector} %table, {vector} %places) alwaysinline {{
+  %found = call {vector} @{intrinsic}({vector} %table, {vector} %places)
+  ret {vector} %found
+}}
 """
 
 
@@ -30,7 +47,10 @@ class Form:
     flags: tuple[str, ...] = ()  # what it needs, as Linux names them
     processor: str = "generic"  # this and `features` are as LLVM names them
     features: tuple[str, ...] = ()
-    pair_dot: str = ""  # LLVM IR for a function that adds the products of two bf16 pairs to each fp32 lane
+    # LLVM IR for `pair_dot`, which adds the products of two bf16 pairs to each fp32 lane, and for `to_pairs`, which
+    # rounds two fp32 vectors into one.
+    pair_dot: str = ""
+    look_up: str = ""  # and for `look_up`, which picks bytes from a table in each 16 bytes of a vector
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
@@ -38,8 +58,10 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "a
 
 # The fastest first.
 FORMS = {
-    "avx512": Form("avx512", 16, 6, _AVX512, "x86-64-v4", ("+avx512bf16",), _VDPBF16PS),
-    "avx2": Form("avx2", 8, 3, _AVX2, "x86-64-v3"),
+    "avx512": Form(
+        "avx512", 16, 6, _AVX512, "x86-64-v4", ("+avx512bf16",), _VDPBF16PS, _pshufb("llvm.x86.avx512.pshuf.b.512", 64)
+    ),
+    "avx2": Form("avx2", 8, 3, _AVX2, "x86-64-v3", look_up=_pshufb("llvm.x86.avx2.pshuf.b", 32)),
     "portable": Form("portable", 4, 2),
 }
 

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from tvm import tirx
 
-from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, round_up, type_of
+from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, round_up
 from moec.backends.tvm.forms import Form
-from moec.backends.tvm.scalars import multiply_add, type_name, widen
+from moec.backends.tvm.scalars import multiply_add, parted, type_name, widen
 from moec.ir.dtype import BF16, F32, DType
 
-_GROUP = 4  # accumulators in each row of a micro-kernel
-_PREFETCH_BYTES = 512
+GROUP = 4  # accumulators in each row of a micro-kernel
+PREFETCH_BYTES = 512
 _PACKED_VALUES = 2**17  # bounds a thread's memory, whatever the schedule
 _PANEL_DEPTH = 32
 _DEPTHS_AT_ONCE = 8
+
+Reader = Callable[[Value], list[Value]]  # a depth in the chunk -> the vectors that one span of a column gives
+Advance = Callable[[Value, int, Value], None]  # adds one step to a micro-kernel's sums: (first row, height, step)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Right(Factor):
 
 def padded_columns(columns: int, form: Form) -> int:
     """The row length that a result needs, since micro-kernels write whole groups."""
-    return round_up(columns, _GROUP * form.width)
+    return round_up(columns, GROUP * form.width)
 
 
 def multiply(
@@ -58,18 +61,17 @@ def multiply(
 ) -> None:
     """Add the product to the rows that begin at `at` in `out`."""
     if not isinstance(depth, int):
-        _AlongColumns(code, form, left, right, out, at).run(0, depth)
+        AlongColumns(code, form, left, right, out, at).run(0, depth)
         return
     step = LINE_BYTES // right.dtype.size
     whole = depth // step * step if right.stride == 1 else 0
     if whole:
-        chunk = min(whole, max(step, min(chunk, _PACKED_VALUES // left.most)))
-        _AlongDepth(code, form, left, right, out, at).run(whole, chunk)
+        AlongDepth(code, form, left, right, out, at).run(whole, chunk)
     if whole < depth:
-        _AlongColumns(code, form, left, right, out, at).run(whole, depth)
+        AlongColumns(code, form, left, right, out, at).run(whole, depth)
 
 
-def _quotient(size: Value, divisor: int) -> Value:
+def quotient(size: Value, divisor: int) -> Value:
     return size // divisor if isinstance(size, int) else tirx.truncdiv(size, divisor)
 
 
@@ -95,12 +97,12 @@ class _Product:
     def __init__(self, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value) -> None:
         self.code, self.form, self.left, self.right, self.out, self.at = code, form, left, right, out, at
         self.width, self.out_row = form.width, padded_columns(right.most, form)
-        self.sums = code.array("sums", f"float32x{self.width}", form.rows * _GROUP)
+        self.sums = code.array("sums", f"float32x{self.width}", form.rows * GROUP)
 
     @contextmanager
     def chunks(self, start: int, stop: Value, size: int) -> Iterator[None]:
         """A loop over the depth. Within it, `first` and `length` give the chunk."""
-        with self.code.loop("chunk", _quotient(stop - start + (size - 1), size)) as chunk:
+        with self.code.loop("chunk", quotient(stop - start + (size - 1), size)) as chunk:
             self.first = self.code.let("first", chunk * size + start)
             even = isinstance(stop, int) and (stop - start) % size == 0
             self.length = size if even else self.code.let("length", tirx.min(stop - self.first, size))
@@ -116,7 +118,7 @@ class _Product:
     def row_groups(self, height: int) -> Iterator[tuple[Value, int]]:
         """Emits a body for each height that a group can have, and gives it the group's first row and that height."""
         code, count, height = self.code, self.left.count, min(height, self.left.most)
-        whole = code.let("whole", _quotient(count, height))
+        whole = code.let("whole", quotient(count, height))
         with code.loop("rows", whole) as group:
             yield code.let("top", group * height), height
         for rest in range(1, height):
@@ -128,7 +130,7 @@ class _Product:
         code, left = self.code, self.left
         with code.loop("row", left.count) as row:
             readable, start = left.locate(row)
-            with code.loop("step", _quotient(self.length, span)) as step:
+            with code.loop("step", quotient(self.length, span)) as step:
                 stored = left.read(start, self.first + step * span, span)
                 stored = tirx.if_then_else(readable, stored, tirx.const(0, type_name(left.dtype)))
                 code.store(packed, row * row_length + step * span, arrange(stored), span)
@@ -139,135 +141,144 @@ class _Product:
         for column, operand in enumerate(rights):
             operand = self.code.let("right", operand)
             for row, value in enumerate(lefts):
-                total = load(self.sums, row * _GROUP + column)
-                if type_of(value) == type_of(total):
-                    total = multiply_add(value, operand, total)
-                else:
-                    total = tirx.call_pure_extern(type_of(total), "pair_dot", total, value, operand)
-                self.code.store(self.sums, row * _GROUP + column, total)
+                slot = row * GROUP + column
+                self.code.store(self.sums, slot, multiply_add(value, operand, load(self.sums, slot)))
 
     def place(self, row: Value) -> Value:
         return self.at + row * self.out_row
 
 
-class _AlongDepth(_Product):
+class AlongDepth(_Product):
     """For contiguous columns: a vector holds neighbouring depths, and is summed across at the end."""
 
     few_rows = 8
 
     def run(self, depth: int, chunk: int) -> None:
-        code, left, right = self.code, self.left, self.right
+        left, right = self.left, self.right
         self.paired = bool(self.form.pair_dot) and left.dtype == right.dtype == BF16
         # Two bf16 values share a 32-bit lane, and a shift and a mask part them. The left factor is packed to match.
         self.parted = right.dtype == BF16 and not self.paired
         self.span = self.width * (2 if right.dtype == BF16 else 1)
         self.step = LINE_BYTES // right.dtype.size
-        self.row_length = chunk + LINE_BYTES  # keeps rows out of each other's cache sets
-        self.packed = code.temporary("packed", type_name(BF16 if self.paired else F32), left.most * self.row_length)
-        self.groups = code.let("groups", _quotient(right.count + (_GROUP - 1), _GROUP))
-        with self.chunks(0, depth, chunk):
-            self.pack_left(self.packed, self.row_length, self.span, self.arranged)
+        self.stream_rows = self.form.rows - self.parted  # parting takes registers of its own
+        with self.depth_chunks(depth, chunk):
+            self.pack_left(self.room_for_left(), self.row_length, self.span, self.arranged)
             self.by_row_count(self.stream, self.reuse)
+
+    def depth_chunks(self, depth: int, chunk: int) -> AbstractContextManager[None]:
+        chunk = min(depth, max(self.step, min(chunk, _PACKED_VALUES // self.left.most)))
+        self.row_length = chunk + LINE_BYTES  # keeps rows out of each other's cache sets
+        self.groups = self.code.let("groups", quotient(self.right.count + (GROUP - 1), GROUP))
+        return self.chunks(0, depth, chunk)
+
+    def room_for_left(self) -> Memory:
+        dtype = type_name(BF16 if self.paired else F32)
+        self.packed = self.code.temporary("packed", dtype, self.left.most * self.row_length)
+        return self.packed
 
     def arranged(self, stored: Value) -> Value:
         values = stored if self.paired else widen(stored, self.left.dtype)
         return tirx.Shuffle([values], [*range(0, self.span, 2), *range(1, self.span, 2)]) if self.parted else values
 
     def operands(self, start: Value, at: Value) -> list[Value]:
-        """The vectors that one span of a column gives."""
         stored = self.right.read(start, at, self.span)
-        if not self.parted:
-            return [stored if self.paired else widen(stored, self.right.dtype)]
-        pairs = tirx.reinterpret(f"uint32x{self.width}", stored)
-        halves = pairs << tirx.const(16, "uint32"), pairs & tirx.const(0xFFFF0000, "uint32")
-        return [tirx.reinterpret(f"float32x{self.width}", half) for half in halves]
+        return (
+            parted(stored, self.width) if self.parted else [stored if self.paired else widen(stored, self.right.dtype)]
+        )
 
     def starts(self, columns: list[Value]) -> list[Value]:
+        return [self.code.let("start", self.right.start + self.first + at * self.right.spacing) for at in columns]
+
+    def within(self, columns: list[Value]) -> list[Value]:
         """Past the last column, a group reads that one again."""
-        right = self.right
-        return [
-            self.code.let("start", right.start + self.first + tirx.min(column, right.count - 1) * right.spacing)
-            for column in columns
-        ]
+        return [self.code.let("column", tirx.min(column, self.right.count - 1)) for column in columns]
 
-    def sweep(
-        self,
-        top: Value,
-        height: int,
-        columns: Sequence[Callable[[Value], list[Value]]],
-        upcoming: list[Value],
-        pace: Value,
-    ) -> Iterator[tuple[Value, Value]]:
-        """The micro-kernel, which gives each row's place in the result and its four sums.
-
-        Meanwhile it prefetches from each of `upcoming`, `pace` elements for each cache line that it reads.
-        """
+    def sweep(self, top: Value, height: int, advance: Advance) -> Iterator[tuple[Value, Value]]:
+        """The micro-kernel, which gives each row's place in the result and its four sums."""
         code, width = self.code, self.width
-        for slot in range(height * _GROUP):
+        for slot in range(height * GROUP):
             code.store(self.sums, slot, tirx.Broadcast(tirx.const(0, "float32"), width))
-        with code.loop("line", _quotient(self.length, self.step)) as line:
-            for start in upcoming:
-                code.prefetch(self.right.memory, start + line * pace)
-            for offset in range(0, self.step, self.span):
-                at = line * self.step + offset
-                for half, rights in enumerate(zip(*(column(at) for column in columns), strict=True)):
-                    rows = [(top + row) * self.row_length + at + half * width for row in range(height)]
-                    lefts = [load(self.packed, row, self.span if self.paired else width) for row in rows]
-                    self.add_products(lefts, list(rights))
+        with code.loop("line", quotient(self.length, self.step)) as line:
+            advance(top, height, line)
         for row in range(height):
-            sums = _four_sums(code, [load(self.sums, row * _GROUP + n) for n in range(_GROUP)], width)
+            sums = _four_sums(code, [load(self.sums, row * GROUP + n) for n in range(GROUP)], width)
             yield code.let("place", self.place(top + row)), sums
+
+    def add_line(self, columns: Sequence[Reader], top: Value, height: int, line: Value) -> None:
+        size = self.width * (2 if self.paired else 1)
+        for offset in range(0, self.step, self.span):
+            at = line * self.step + offset
+            for part, rights in enumerate(zip(*(column(at) for column in columns), strict=True)):
+                rows = [(top + row) * self.row_length + at + part * size for row in range(height)]
+                self.add_products([load(self.packed, row, size) for row in rows], list(rights))
 
     def stream(self) -> None:
         """For few rows. A group's columns lie far apart, so that memory sees four long streams and not many short."""
         code = self.code
         with code.loop("columns", self.groups) as group:
-            columns = [group + n * self.groups for n in range(_GROUP)]
-            starts = self.starts(columns)
-            readers = [partial(self.operands, start) for start in starts]
-            upcoming = [start + _PREFETCH_BYTES // self.right.dtype.size for start in starts]
-            # Parting takes registers of its own.
-            for top, height in self.row_groups(self.form.rows - self.parted):
-                for place, sums in self.sweep(top, height, readers, upcoming, self.step):
+            columns = [group + n * self.groups for n in range(GROUP)]
+            advance = self.streamed(self.within(columns))
+            for top, height in self.row_groups(self.stream_rows):
+                for place, sums in self.sweep(top, height, advance):
                     for n, column in enumerate(columns):
                         code.store(self.out, place + column, load(self.out, place + column) + tirx.Shuffle([sums], [n]))
 
+    def streamed(self, columns: list[Value]) -> Advance:
+        starts, right = self.starts(columns), self.right
+
+        def advance(top: Value, height: int, line: Value) -> None:
+            for start in starts:
+                self.code.prefetch(right.memory, start + PREFETCH_BYTES // right.dtype.size + line * self.step)
+            self.add_line([partial(self.operands, start) for start in starts], top, height, line)
+
+        return advance
+
     def reuse(self) -> None:
         """For many rows. They all pass over a group of columns while it is in the cache, and fetch the next one."""
-        code, right, rows = self.code, self.right, self.form.rows
-        sweeps = _quotient(self.left.count + (rows - 1), rows)
-        pace = code.let("pace", tirx.truncdiv(sweeps + (self.step - 1), sweeps))
+        code = self.code
         with code.loop("columns", self.groups) as group:
-            starts = self.starts([group * _GROUP + n for n in range(_GROUP)])
-            readers = self.widened(starts) if self.parted else [partial(self.operands, start) for start in starts]
-            for top, height in self.row_groups(rows):
-                fetched = _quotient(top, rows) * _quotient(self.length, self.step) * pace
-                upcoming = [start + _GROUP * right.spacing + fetched for start in starts]
-                for place, sums in self.sweep(top, height, readers, upcoming, pace):
-                    place += group * _GROUP
-                    code.store(self.out, place, load(self.out, place, _GROUP) + sums, _GROUP)
+            advance = self.reused(self.within([group * GROUP + n for n in range(GROUP)]))
+            for top, height in self.row_groups(self.form.rows):
+                for place, sums in self.sweep(top, height, advance):
+                    place += group * GROUP
+                    code.store(self.out, place, load(self.out, place, GROUP) + sums, GROUP)
 
-    def widened(self, starts: list[Value]) -> list[Callable[[Value], list[Value]]]:
-        """Part the columns once for all rows, and give a way to read each."""
-        code, width = self.code, self.width
-        panel = code.temporary("panel", "float32", _GROUP * self.row_length)
+    def reused(self, columns: list[Value]) -> Advance:
+        starts, right, rows = self.starts(columns), self.right, self.form.rows
+        readers: list[Reader] = [partial(self.operands, start) for start in starts]
+        readers = self.kept(readers) if self.parted else readers
+        sweeps = quotient(self.left.count + (rows - 1), rows)
+        pace = self.code.let("pace", tirx.truncdiv(sweeps + (self.step - 1), sweeps))
+
+        def advance(top: Value, height: int, line: Value) -> None:
+            fetched = (quotient(top, rows) * quotient(self.length, self.step) + line) * pace
+            for start in starts:
+                self.code.prefetch(right.memory, start + GROUP * right.spacing + fetched)
+            self.add_line(readers, top, height, line)
+
+        return advance
+
+    def kept(self, columns: list[Reader]) -> list[Reader]:
+        """Read the columns once for all rows, and give a way to read each again."""
+        code, size = self.code, self.width * (2 if self.paired else 1)
+        panel = code.temporary("panel", type_name(BF16 if self.paired else F32), GROUP * self.row_length)
 
         def places(column: int, at: Value) -> list[Value]:
-            return [at * _GROUP + (half * _GROUP + column) * width for half in (0, 1)]
+            return [at * GROUP + (part * GROUP + column) * size for part in range(self.span // size)]
 
-        with code.loop("step", _quotient(self.length, self.span)) as step:
+        with code.loop("step", quotient(self.length, self.span)) as step:
             at = step * self.span
-            for column, start in enumerate(starts):
-                for place, vector in zip(places(column, at), self.operands(start, at), strict=True):
-                    code.store(panel, place, vector, width)
+            for column, reader in enumerate(columns):
+                for place, vector in zip(places(column, at), reader(at), strict=True):
+                    code.store(panel, place, vector, size)
 
         def read(column: int, at: Value) -> list[Value]:
-            return [load(panel, place, width) for place in places(column, at)]
+            return [load(panel, place, size) for place in places(column, at)]
 
-        return [partial(read, column) for column in range(_GROUP)]
+        return [partial(read, column) for column in range(GROUP)]
 
 
-class _AlongColumns(_Product):
+class AlongColumns(_Product):
     """For any strides: a vector holds neighbouring columns."""
 
     few_rows = 2
@@ -293,7 +304,7 @@ class _AlongColumns(_Product):
     def stream(self, together: int) -> None:
         """For few rows, which would not repay a panel. The result stays in memory, and takes several depths at once."""
         code = self.code
-        with code.loop("step", _quotient(self.length, together)) as step:
+        with code.loop("step", quotient(self.length, together)) as step:
             depths = [step * together + n for n in range(together)]
             for depth in depths:
                 self.prefetch(self.first + depth + _DEPTHS_AT_ONCE)
@@ -311,18 +322,22 @@ class _AlongColumns(_Product):
         self.panel = code.temporary("panel", "float32", self.size * self.out_row)
         with code.loop("depth", self.length) as depth:
             self.prefetch(self.first + depth + self.size)
-            with code.loop("column", right.count) as column:
-                code.store(self.panel, depth * self.out_row + column, self.element(column, depth))
-        with code.loop("columns", _quotient(right.count + (_GROUP * width - 1), _GROUP * width)) as group:
+            self.fill(depth, index(0))
+        with code.loop("columns", quotient(right.count + (GROUP * width - 1), GROUP * width)) as group:
             for top, height in self.row_groups(self.form.rows):
-                self.sweep(top, height, [(group * _GROUP + n) * width for n in range(_GROUP)])
+                self.sweep(top, height, [(group * GROUP + n) * width for n in range(GROUP)])
+
+    def fill(self, depth: Value, first: Value) -> None:
+        """One depth of the panel, from this column on."""
+        with self.code.loop("column", self.right.count - first) as column:
+            self.code.store(self.panel, depth * self.out_row + first + column, self.element(first + column, depth))
 
     def prefetch(self, depth: Value) -> None:
         """The hardware would not: each depth's run of columns is short, and far from the next."""
         right = self.right
         step = LINE_BYTES // right.dtype.size
         if 0 < right.spacing < step:
-            with self.code.loop("line", _quotient(right.count * right.spacing + (step - 1), step)) as line:
+            with self.code.loop("line", quotient(right.count * right.spacing + (step - 1), step)) as line:
                 self.code.prefetch(right.memory, right.start + depth * right.stride + line * step)
 
     def sweep(self, top: Value, height: int, columns: list[Value]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import ZERO, Const, Expr, Var, all_of, is_call, substitute, terms
-from moec.ir.kernel import Load, Program
+from moec.ir.kernel import Load, Packed, Program
 from moec.ir.tile import Across, Dot, Fold, InRange, Lane, TileKernel, lanes, map_exprs
 
 DEPTH = Var("depth", I32)
@@ -83,6 +83,8 @@ def _product(node: Expr) -> Product | None:
     stop = fold.args[2] if fold is not None else next(iter(ends), ZERO + chunk)
     if _own_rank(loads[0], loads[1]) > _own_rank(loads[1], loads[0]) >= 0:
         loads.reverse()
+    if isinstance(loads[0].buffer, Packed):
+        return None
     left_stride, right_stride = (stride_along(load, index) for load in loads)
     start = {} if fold is None else {fold.var: fold.args[1]}
     ragged = not isinstance(stop, Const) or any(first is not ZERO for first in start.values())

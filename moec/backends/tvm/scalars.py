@@ -1,17 +1,18 @@
 """How TIRx spells each scalar operation.
 
-Nodes are built directly, since TIRx's operators fold `x + 0.0` and the like. A bf16 value is held as its bits.
+Nodes are built directly, since TIRx's operators fold `x + 0.0` and the like. bf16 and FP8 are held as their bits.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tvm import tirx
 
 from moec.backends.tvm.code import Code, Value, type_of
-from moec.ir.dtype import BF16, BOOL, F32, DType
+from moec.ir.dtype import BF16, BOOL, F8, F32, DType
+from moec.ir.expr import Call, Const, Expr, walk
 
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
@@ -20,7 +21,7 @@ _QUIET_NAN = 0x7FC0
 
 
 def type_name(dtype: DType) -> str:
-    return "uint16" if dtype == BF16 else dtype.name
+    return {BF16: "uint16", F8: "uint8"}.get(dtype, dtype.name)
 
 
 def _like(value: Value, element: str) -> str:
@@ -37,10 +38,20 @@ def _unsigned(number: int) -> Value:
     return tirx.const(number, "uint32")
 
 
+def _short(number: int) -> Value:
+    return tirx.const(number, "int16")
+
+
 def widen(value: Value, dtype: DType) -> Value:
     """One stored value, or a vector of them, in fp32."""
     if dtype == BF16:
         return tirx.reinterpret(_like(value, "float32"), tirx.Cast(_like(value, "uint32"), value) << _unsigned(16))
+    if dtype == F8:
+        # Moved to an fp16's places, the bits read as the value over 256, with the sign again in the exponent's top
+        # bit. Adding one to a NaN alone carries into that bit, so the `xor` sets it there and clears it elsewhere.
+        moved = tirx.Cast(_like(value, "int16"), tirx.reinterpret(_like(value, "int8"), value)) << _short(7)
+        half = tirx.reinterpret(_like(value, "float16"), moved ^ (moved + _short(1 << 7)) & _short(1 << 14))
+        return tirx.Cast(_like(value, "float32"), half) * _float(256.0)
     return value if dtype == F32 else tirx.Cast(_like(value, "float32"), value)
 
 
@@ -50,7 +61,8 @@ def convert(code: Code, value: Value, source: DType, dtype: DType) -> Value:
     if dtype == BOOL:
         return tirx.Not(tirx.EQ(value, tirx.const(0, type_of(value))))
     if dtype != BF16:
-        return value if type_of(value) == dtype.name else tirx.Cast(dtype.name, value)
+        wanted = _like(value, dtype.name)
+        return value if type_of(value) == wanted else tirx.Cast(wanted, value)
     value = code.let("wide", value)
     bits = tirx.reinterpret("uint32", value)
     nearest_even = (bits + _unsigned(0x7FFF) + ((bits >> _unsigned(16)) & _unsigned(1))) >> _unsigned(16)
@@ -58,7 +70,18 @@ def convert(code: Code, value: Value, source: DType, dtype: DType) -> Value:
 
 
 def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """`a` and `b` are fp32 as `c` is, or hold a pair of bf16 values for each of its lanes."""
+    if type_of(a) != type_of(c):
+        return tirx.call_pure_extern(type_of(c), "pair_dot", c, a, b)
     return tirx.call_llvm_pure_intrin(type_of(c), "llvm.fmuladd", a, b, c)
+
+
+def parted(pairs: Value, width: int) -> list[Value]:
+    """The even and the odd values of a bf16 vector, in fp32."""
+    bits = tirx.reinterpret(f"uint32x{width}", pairs)
+    return [
+        tirx.reinterpret(f"float32x{width}", half) for half in (bits << _unsigned(16), bits & _unsigned(0xFFFF0000))
+    ]
 
 
 def _exp(code: Code, x: Value) -> Value:
@@ -97,7 +120,7 @@ _COMMON: dict[str, Callable[..., Value]] = {
 _ON_FLOATS: dict[str, Callable[..., Value]] = {
     **_COMMON,
     **{op: _libm(f"{op}f") for op in ("log", "log1p", "tanh", "erf")},
-    "div": tirx.Div,
+    **dict.fromkeys(("div", "quotient"), tirx.Div),
     "neg": lambda x: tirx.Mul(x, _float(-1.0)),
     "abs": lambda x: tirx.call_llvm_pure_intrin("float32", "llvm.fabs", x),
     "sqrt": lambda x: tirx.call_llvm_pure_intrin("float32", "llvm.sqrt", x),
@@ -108,6 +131,7 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = {
     **_COMMON,
     **{"floordiv": tirx.Div, "mod": tirx.Mod, "min": tirx.Min, "max": tirx.Max},
     **{"and": tirx.bitwise_and, "or": tirx.bitwise_or, "xor": tirx.bitwise_xor},
+    **{"lshift": tirx.shift_left, "rshift": tirx.shift_right},
     "neg": lambda x: -x,
     "abs": lambda x: tirx.Max(x, -x),
     "not": lambda x: tirx.Cast(type_of(x), tirx.EQ(x, tirx.const(0, type_of(x)))),
@@ -124,3 +148,26 @@ def apply(code: Code, op: str, dtype: DType, *args: Value) -> Value:
     if op == "sigmoid":
         return tirx.Div(_float(1.0), tirx.Add(_float(1.0), _exp(code, code.let("negated", _ON_FLOATS["neg"](*args)))))
     return (_ON_FLOATS if dtype.floating else _ON_BOOLS if dtype == BOOL else _ON_INTEGERS)[op](*args)
+
+
+def spell(code: Code, node: Call, args: list[Value]) -> Value:
+    if node.op == "cast":
+        return convert(code, args[0], node.args[0].dtype, node.dtype)
+    if node.op == "bitcast":
+        return tirx.reinterpret(_like(args[0], type_name(node.dtype)), args[0])
+    return apply(code, node.op, node.args[-1].dtype, *args)
+
+
+def spread(value: Value, width: int) -> Value:
+    return value if width == 1 else tirx.Broadcast(value, width)
+
+
+def evaluated(code: Code, root: Expr, given: Mapping[Expr, Value], width: int) -> Value:
+    """An expression on vectors of its variables' values."""
+    values = dict(given)
+    for node in walk(root):
+        if isinstance(node, Const):
+            values[node] = spread(tirx.const(node.value, type_name(node.dtype)), width)
+        elif isinstance(node, Call):
+            values[node] = spell(code, node, [values[arg] for arg in node.args])
+    return code.opaque("decoded", values[root])  # TVM's analyser fails on a comparison of vectors

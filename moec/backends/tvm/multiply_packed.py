@@ -1,0 +1,150 @@
+"""Matrix products whose right factor is packed. It is decoded in registers, or into a panel that many rows share."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from tvm import tirx
+
+from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, round_up
+from moec.backends.tvm.decode import RUN, Matrix, spans_of
+from moec.backends.tvm.forms import Form
+from moec.backends.tvm.multiply import GROUP, PREFETCH_BYTES, Advance, AlongColumns, AlongDepth, Left, Right, quotient
+from moec.backends.tvm.scalars import multiply_add, spread, type_name, widen
+from moec.ir.dtype import BF16
+
+_STREAM_ROWS = 4  # that share one decoding
+
+
+def multiply_packed(
+    matrix: Matrix, code: Code, form: Form, left: Left, right: Right, depth: Value, chunk: int, out: Memory, at: Value
+) -> None:
+    """As `multiply`. `right` counts weights as if they were not packed."""
+    whole_rows = isinstance(depth, int) and depth == matrix.columns and right.stride == 1
+    whole = depth // RUN * RUN if whole_rows and right.spacing in (0, depth) else 0
+    if whole:
+        _AlongDepth(matrix, code, form, left, right, out, at).run(whole, chunk)
+    if not isinstance(depth, int) or whole < depth:
+        _AlongColumns(matrix, code, form, left, right, out, at).run(whole, depth)
+
+
+class _AlongDepth(AlongDepth):
+    def __init__(self, matrix: Matrix, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value):
+        super().__init__(code, form, left, right, out, at)
+        self.matrix, self.spans = matrix, spans_of(matrix, form)
+
+    def run(self, depth: int, chunk: int) -> None:
+        self.depth, self.span, self.step, self.stream_rows = depth, self.spans.span, self.spans.span, _STREAM_ROWS
+        in_pairs = bool(self.form.pair_dot) and self.left.dtype == BF16
+
+        def few() -> None:
+            order = self.spans.pair_order if in_pairs else None
+            self.arrange_left(order is not None, order or self.spans.order)
+            self.stream()
+
+        def many() -> None:
+            self.arrange_left(in_pairs, self.spans.order)
+            self.reuse()
+
+        with self.depth_chunks(round_up(depth, self.span), chunk):
+            self.by_row_count(few, many)
+
+    def span_at(self, at: Value) -> Value:
+        """Where a span of the chunk is read. The last one of a row may overlap the one before it."""
+        return tirx.min(self.first + at, self.depth - self.span) if self.depth % self.span else self.first + at
+
+    def arrange_left(self, paired: bool, order: list[int]) -> None:
+        """In the order that weights are decoded in, with zeros where a span overlaps."""
+        code, left, span, self.paired = self.code, self.left, self.span, paired
+        packed, zeros = self.room_for_left(), spread(tirx.const(0, type_name(left.dtype)), span)
+        with code.loop("row", left.count) as row:
+            readable, start = left.locate(row)
+            with code.loop("step", quotient(self.length, span)) as step:
+                first = code.let("first", self.span_at(step * span))
+                values = tirx.if_then_else(readable, left.read(start, first, span), zeros)
+                if self.depth % span:
+                    repeated = tirx.Cast("int32", self.first + step * span - first)
+                    values = tirx.Select(tirx.Ramp(0, 1, span) < repeated, zeros, values)
+                values = tirx.Shuffle([values], order)
+                code.store(
+                    packed, row * self.row_length + step * span, values if paired else widen(values, left.dtype), span
+                )
+
+    def fetch(self, row: Value, column: Value, ahead: int) -> None:
+        """Prefetch the codes this many bytes on, and their scales."""
+        matrix = self.matrix
+        self.code.prefetch(matrix.codes, matrix.byte_at(row, column) + ahead)
+
+    def streamed(self, columns: list[Value]) -> Advance:
+        code, spans, size = self.code, self.spans, self.width * (2 if self.paired else 1)
+
+        def advance(top: Value, height: int, line: Value) -> None:
+            at = code.let("at", self.span_at(line * self.span))
+            for n, column in enumerate(columns):
+                self.fetch(column, at, PREFETCH_BYTES)
+                # A scale multiplies the span's sum, and not each weight.
+                sums = [spread(tirx.const(-0.0, "float32"), self.width)] * height
+                for part, vector in enumerate((spans.pairs if self.paired else spans.floats)(column, at)):
+                    vector = code.let("right", vector)
+                    for row in range(height):
+                        place = (top + row) * self.row_length + line * self.span + part * size
+                        sums[row] = code.let("part", multiply_add(load(self.packed, place, size), vector, sums[row]))
+                scales = code.let("scales", spans.scales(column, at))
+                for row in range(height):
+                    slot = row * GROUP + n
+                    code.store(self.sums, slot, multiply_add(sums[row], scales, load(self.sums, slot)))
+
+        return advance
+
+    def reused(self, columns: list[Value]) -> Advance:
+        return partial(self.add_line, self.kept([partial(self.scaled, column) for column in columns]))
+
+    def scaled(self, column: Value, at: Value) -> list[Value]:
+        at = self.code.let("at", self.span_at(at))
+        self.fetch(column + GROUP, at, 0)
+        scales = self.code.let("scales", self.spans.scales(column, at))
+        vectors = [tirx.Mul(vector, scales) for vector in self.spans.floats(column, at)]
+        if not self.paired:
+            return vectors
+        twos = zip(vectors[::2], vectors[1::2], strict=True)
+        return [tirx.call_pure_extern(f"uint16x{2 * self.width}", "to_pairs", *two) for two in twos]
+
+
+class _AlongColumns(AlongColumns):
+    def __init__(self, matrix: Matrix, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value):
+        super().__init__(code, form, left, right, out, at)
+        self.matrix = matrix
+        self.transposed = right.spacing == 1 and right.stride == matrix.columns
+
+    def stream(self, together: int) -> None:
+        self.reuse()
+
+    def corner(self, column: Value, depth: Value) -> list[Value]:
+        moves = (divmod(stride, self.matrix.columns) for stride in (self.right.spacing, self.right.stride))
+        return [column * across + depth * along for across, along in zip(*moves, strict=True)]
+
+    def element(self, column: Value, depth: Value) -> Value:
+        return self.matrix.weights(*self.corner(column, self.first + depth), 1)
+
+    def fill(self, depth: Value, first: Value) -> None:
+        code, matrix = self.code, self.matrix
+        if self.transposed:
+            runs = code.let(
+                "runs",
+                tirx.Select(tirx.EQ(matrix.column & RUN - 1, index(0)), quotient(self.right.count, RUN), index(0)),
+            )
+            with code.loop("run", runs) as run:
+                code.store(
+                    self.panel,
+                    depth * self.out_row + run * RUN,
+                    matrix.weights(self.first + depth, run * RUN, RUN),
+                    RUN,
+                )
+            first = runs * RUN
+        super().fill(depth, first)
+
+    def prefetch(self, depth: Value) -> None:
+        if self.transposed:
+            step = LINE_BYTES * self.matrix.format.per_byte
+            with self.code.loop("line", quotient(self.right.count + (step - 1), step)) as line:
+                self.code.prefetch(self.matrix.codes, self.matrix.byte_at(depth, line * step))
