@@ -11,7 +11,9 @@ import pytest
 import torch
 from machines import GPU, HAS_HOPPER, MACHINES, SIMULATED
 
+from moec.backends.tvm import forms
 from moec.ir.schedule import FAMILIES
+from moec.runtime.call import forget
 
 # Never the user's own cache, though a GPU run may name one to share with its other stages.
 if not (HAS_HOPPER and os.environ.get("MOEC_CACHE_DIR")):
@@ -57,3 +59,16 @@ def simulated():
 @pytest.fixture(params=FAMILIES)
 def family(request):
     return request.param
+
+
+@pytest.fixture
+def use_form(monkeypatch):
+    """Makes the CPU back end build in the form that it is given."""
+
+    def use(form):
+        monkeypatch.setitem(forms.FORMS, form.name, form)
+        monkeypatch.setenv("MOEC_CPU_FORM", form.name)
+        forget()
+
+    yield use
+    forget()

@@ -8,6 +8,8 @@ import torch
 
 pytest.importorskip("tvm")
 
+from cpu_forms import runnable
+
 import moec
 from moec.backends.tvm import forms
 from moec.errors import TargetError
@@ -25,34 +27,6 @@ from moec.scheduling.shape import Shape
 SPEC = moec.LayerSpec(hidden=75, intermediate=45, experts=5, top_k=2)
 TARGET = load_target("cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-
-# What Intel's manual says that vdpbf16ps does, but for flushing subnormals: the odd products first, then the even.
-EVEN, ODD = (", ".join(f"i32 {n}" for n in range(first, 32, 2)) for first in (0, 1))
-PAIR_DOT_MODEL = f"""
-define linkonce_odr <16 x float> @pair_dot(<16 x float> %sum, <32 x i16> %left, <32 x i16> %right) alwaysinline {{
-  %a = bitcast <32 x i16> %left to <32 x bfloat>
-  %b = bitcast <32 x i16> %right to <32 x bfloat>
-  %wide_a = fpext <32 x bfloat> %a to <32 x float>
-  %wide_b = fpext <32 x bfloat> %b to <32 x float>
-  %products = fmul <32 x float> %wide_a, %wide_b
-  %odd = shufflevector <32 x float> %products, <32 x float> poison, <16 x i32> <{ODD}>
-  %even = shufflevector <32 x float> %products, <32 x float> poison, <16 x i32> <{EVEN}>
-  %first = fadd <16 x float> %sum, %odd
-  %second = fadd <16 x float> %first, %even
-  ret <16 x float> %second
-}}
-"""
-
-
-@pytest.fixture
-def use_form(monkeypatch):
-    def use(form):
-        monkeypatch.setitem(forms.FORMS, form.name, form)
-        monkeypatch.setenv("MOEC_CPU_FORM", form.name)
-        forget()
-
-    yield use
-    forget()
 
 
 def routed(dtype, shares=(1, 2, 3, 7, 9), **changes):
@@ -72,12 +46,7 @@ def passes(op, tensors, entry="forward"):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", forms.FORMS)
 def test_each_form_meets_the_contract(name, dtype, use_form):
-    form = forms.FORMS[name]
-    if forms.missing_flags(form):
-        # The same kernels, in whatever instructions the host has.
-        host = forms.chosen_form()
-        form = replace(host, name=name, width=form.width, rows=form.rows, pair_dot=form.pair_dot and PAIR_DOT_MODEL)
-    use_form(form)
+    use_form(runnable(name))
     assert passes(*routed(dtype, shares=(1, 2, 3, 4, 5, 8, 9, 10, 11, 12, 13, 14)), "experts")
 
 

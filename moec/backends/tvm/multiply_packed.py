@@ -34,7 +34,12 @@ class _AlongDepth(AlongDepth):
         self.matrix, self.spans = matrix, spans_of(matrix, form)
 
     def run(self, depth: int, chunk: int) -> None:
-        self.depth, self.span, self.step, self.stream_rows = depth, self.spans.span, self.spans.span, _STREAM_ROWS
+        self.depth, self.span, self.step, self.stream_rows = (
+            depth,
+            self.spans.span,
+            self.spans.span,
+            min(_STREAM_ROWS, self.form.rows),
+        )
         in_pairs = bool(self.form.pair_dot) and self.left.dtype == BF16
 
         def few() -> None:
