@@ -11,8 +11,10 @@ from moec.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from moec.errors import MoecError as MoecError
+    from moec.integrations.quantize import quantize as quantize
     from moec.integrations.transformers.patch import patch as patch
     from moec.integrations.transformers.patch import unpatch as unpatch
+    from moec.integrations.transformers.pretrained import from_pretrained as from_pretrained
     from moec.nn.balance import expert_load as expert_load
     from moec.nn.balance import scale_losses as scale_losses
     from moec.nn.balance import update_bias as update_bias
@@ -61,9 +63,11 @@ _HOMES = {
     "expert_load": "moec.nn.balance",
     "export": "moec.runtime.export",
     "fixed_exchange": "moec.parallel.layer",
+    "from_pretrained": "moec.integrations.transformers.pretrained",
     "load": "moec.runtime.export",
     "patch": "moec.integrations.transformers.patch",
     "plan_placement": "moec.parallel.placement",
+    "quantize": "moec.integrations.quantize",
     "routing_agreement": "moec.nn.load",
     "scale_losses": "moec.nn.balance",
     "sequence_loss": "moec.nn.losses",

@@ -9,6 +9,9 @@ from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from moec.ir.interpret import dequantize
+from moec.nn.packing import packed_formats
+
 FP8 = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[128, 128])
 
 
@@ -101,7 +104,7 @@ def write(folder, config, tensors, shards=3):
     files = {name: f"model-{at * shards // len(tensors)}.safetensors" for at, name in enumerate(tensors)}
     for file in set(files.values()):
         save_file({name: tensors[name].contiguous() for name in tensors if files[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
 
 
@@ -186,3 +189,20 @@ def _gpt_oss(sizes, hidden, width, experts, every):
     for keyword in ("gate_up", "gate_up_bias"):
         made.values[keyword] = torch.cat([made.values[keyword][:, 0::2], made.values[keyword][:, 1::2]], 1)
     return made
+
+
+def decoded(spec, tensors):
+    """As moec decodes them, to be set against the values above."""
+    values = {name: tensor.float() for name, tensor in tensors.items() if name not in spec.scales}
+    for name, form in packed_formats(spec).items():
+        halves = (2 if name.endswith("gate_up") else 1, -1)
+        pair = tensors[name].unflatten(-2, halves), tensors[f"{name}_scale"].unflatten(-2, halves)
+        values[name] = dequantize(form.name, *pair).flatten(-3, -2)
+    return values
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        a, b = (it[name].float().nan_to_num(12345.0, torch.inf, -torch.inf).contiguous() for it in (found, expected))
+        assert torch.equal(a.view(torch.int32), b.view(torch.int32)), name

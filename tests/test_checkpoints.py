@@ -9,14 +9,15 @@ import huggingface_hub
 import pytest
 import tiny_models as tiny
 import torch
-from checkpoints import LAYOUTS
+from checkpoints import LAYOUTS, assert_same_bits, decoded
+from machines import assert_close
 
 import moec
 from moec.checkpoints.layer import read_layer
 from moec.errors import CheckpointError, SpecError
 from moec.integrations.transformers.weights import Weights
-from moec.ir.interpret import dequantize, interpret
-from moec.nn.packing import pack_all, packed_formats
+from moec.ir.interpret import interpret
+from moec.nn.packing import pack_all
 from moec.passes.build import build
 from moec.runtime.check import graph_inputs
 from moec.spec.families import FAMILIES
@@ -28,22 +29,6 @@ def written(folder, layout, **options):
     made = checkpoints.layer(layout, **options)
     checkpoints.write(folder, made.config, made.tensors)
     return made
-
-
-def decoded(spec, tensors):
-    values = {name: tensor.float() for name, tensor in tensors.items() if name not in spec.scales}
-    for name, form in packed_formats(spec).items():
-        halves = (2 if name.endswith("gate_up") else 1, -1)
-        pair = tensors[name].unflatten(-2, halves), tensors[f"{name}_scale"].unflatten(-2, halves)
-        values[name] = dequantize(form.name, *pair).flatten(-3, -2)
-    return values
-
-
-def assert_same_bits(found, expected):
-    assert found.keys() == expected.keys()
-    for name in expected:
-        a, b = (it[name].float().nan_to_num(12345.0, torch.inf, -torch.inf).contiguous() for it in (found, expected))
-        assert torch.equal(a.view(torch.int32), b.view(torch.int32)), name
 
 
 def reference(spec, values, x):
@@ -61,6 +46,15 @@ def test_every_code_decodes_as_its_makers_decode_it(tmp_path, layout):
     plain = moec.MoE.from_pretrained(tmp_path, layer=1, packed=False, dtype=torch.float32)
     assert plain.gate_up.requires_grad
     assert_same_bits(plain.state_dict(), made.values)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_loaded_layer_computes_what_its_weights_say(tmp_path, simulated, layout):
+    made = written(tmp_path, layout)
+    layer = moec.MoE.from_pretrained(tmp_path, 1, activations="model", target=simulated.target, simulate=True)
+    x = torch.randn(3, 128).bfloat16()
+    with torch.no_grad():
+        assert_close(layer(x), reference(layer.spec, made.values, x))
 
 
 @pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - {"kimi_k2"}))

@@ -11,8 +11,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from transformers.activations import ACT2FN
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
-from transformers.integrations.moe import use_experts_implementation
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import moec
@@ -115,16 +113,6 @@ def test_dropout_is_refused_in_training_only():
     assert tiny.distance(module(*inputs), expected) < 1e-5
     with pytest.raises(SpecError, match="MixtralExperts in training mode"):
         module.train()(*inputs)
-
-
-def test_quantised_experts_are_refused():
-    class Quantised(FP8Experts):
-        pass
-
-    kind = use_experts_implementation(Quantised, experts_interface=ALL_FP8_EXPERTS_FUNCTIONS)
-    module = kind(tiny.config("mixtral", experts_implementation="moec"), block_size=(32, 32))
-    with pytest.raises(SpecError, match=r"Quantised: .*float8"):
-        module(*routed())
 
 
 @pytest.mark.parametrize("patched_first", [False, True])

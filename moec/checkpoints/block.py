@@ -63,6 +63,11 @@ class Block:
         known = {re.sub(r"\.\d+\.", ".", name) for name in self.checkpoint.shards if name.startswith(self.prefix)}
         return self.checkpoint.require(*sorted(names, key=lambda name: re.sub(r"\.\d+\.", ".", name) not in known))
 
+    def routed_names(self) -> list[str]:
+        """The tensors that hold the routed experts' weights."""
+        starts = tuple(self.prefix + start for start in ("experts.", "input_linear.", "output_linear."))
+        return [name for name in self.checkpoint.shards if name.startswith(starts) and not name.endswith("bias")]
+
     def small(self, keyword: str, shape: Sequence[int | None]) -> Tensor:
         """A tensor of the router, or a gate, as it is stored."""
         name = self.checkpoint.require(*(self.prefix + end for end in _SMALL[keyword]))

@@ -15,17 +15,20 @@ from torch import Tensor
 from moec.errors import CheckpointError
 from moec.spec import checks, sources
 
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_OPTIONAL = (_INDEX, "generation_config.json")
 _MAX_JSON_BYTES = 256 * 2**20
 
 
 class Checkpoint:
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None, **hub: Any) -> None:
+        """`hub` holds those of `HUB_OPTIONS` that the downloads take."""
         if not isinstance(source, str | os.PathLike) or source == "":
             raise CheckpointError(f"expected a model's folder or hub id, not {checks.show(source)}")
         self.label, self.folder = sources.label(source), Path(os.path.expanduser(source))
         self._repository: str | None = None
-        self._revision, self._touched, self._kept = revision, 0, 0
+        self._revision, self._hub, self._touched, self._kept = revision, hub, 0, 0
         self._paths: dict[str, Path | None] = {}
         self._open: dict[str, Any] = {}
         self._dtypes: dict[str, torch.dtype] = {}
@@ -52,11 +55,11 @@ class Checkpoint:
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
-            return Path(hf_hub_download(self._repository or "", file, revision=self._revision))
+            return Path(hf_hub_download(self._repository or "", file, revision=self._revision, **self._hub))
         except Exception as error:  # the hub's errors, and those of its HTTP client, share no other base
-            # Offline, a model in one file has no index in the cache.
+            # Offline, the cache cannot tell an absent file from one that was never fetched.
             if isinstance(error, EntryNotFoundError) and (
-                file == _INDEX or not isinstance(error, LocalEntryNotFoundError)
+                file in _OPTIONAL or not isinstance(error, LocalEntryNotFoundError)
             ):
                 return None
             raise CheckpointError(

@@ -13,7 +13,7 @@ from moec.checkpoints.block import Block
 from moec.checkpoints.files import Checkpoint
 from moec.checkpoints.matrix import FLOATS, Matrix
 from moec.errors import InputError, SpecError
-from moec.ir.formats import FORMATS
+from moec.ir.formats import FORMATS, Format
 from moec.nn.packing import pack
 from moec.runtime import layout
 from moec.runtime.definition import Definition
@@ -60,14 +60,11 @@ def read_layer(
         ids = [checks.integer("an entry of experts", expert, 0, spec.experts - 1) for expert in ids]
     except SpecError as error:
         raise SpecError(f"{checkpoint.label}: {error}") from error.__cause__
-    if not ids:
-        raise InputError("experts must name at least one expert")
-    published = published_dtype(checkpoint.config)
-    if dtype is not None and dtype not in FLOATS:
-        raise InputError(f"dtype is {dtype}; moec computes in bfloat16, float16 or float32")
-    reader = Reader(Block(checkpoint, layer, stored), spec, ids, index, device, dtype or published)
+    published, dtype = model_dtype(checkpoint.config), model_dtype(checkpoint.config, dtype)
+    reader = Reader(Block(checkpoint, layer, stored), spec, ids, index, device, dtype)
 
-    graph, tensors = Definition(spec.quantized("model")).graph(), {}
+    graph = Definition(spec.quantized("model")).graph()
+    tensors: dict[str, Tensor] = {}
     for keyword in layout.keywords(graph):
         if keyword.removeprefix("shared_") in _PROJECTIONS:
             tensors |= reader.weight(keyword)
@@ -84,8 +81,13 @@ def read_layer(
     return Layer(spec, tensors, reader.dtype)
 
 
-def published_dtype(config: dict[str, Any]) -> torch.dtype:
-    """The model's own, and bfloat16 if its config names none that moec computes in."""
+def model_dtype(config: dict[str, Any], asked: torch.dtype | str | None = None) -> torch.dtype:
+    """`asked`, or else the model's own, or bfloat16 if its config names none that moec computes in."""
+    if asked not in (None, "auto"):
+        for dtype in FLOATS:
+            if asked in (dtype, str(dtype).removeprefix("torch.")):
+                return dtype
+        raise InputError(f"dtype is {asked}; moec computes in bfloat16, float16 or float32")
     parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
     named = [f"torch.{part.get(key)}" for part in parts for key in ("dtype", "torch_dtype")]
     return next((dtype for name in named for dtype in FLOATS if str(dtype) == name), torch.bfloat16)
@@ -101,34 +103,45 @@ class Reader(NamedTuple):
     device: Device
     dtype: torch.dtype
 
+    def outline(self, keyword: str) -> dict[str, Tensor]:
+        """What `weight` gives, on the meta device. This checks every tensor that it would read."""
+        return self._outline(keyword, self._matrices(keyword))
+
     def weight(self, keyword: str) -> dict[str, Tensor]:
         """A weight of the routed or shared experts, and its scale if it is packed."""
+        matrices, (width, form) = self._matrices(keyword), self._share(keyword)
+        made = {
+            name: torch.empty(each.shape, dtype=each.dtype, device=self.device)
+            for name, each in self._outline(keyword, matrices).items()
+        }
+        top, left = (0, self.shard * width) if keyword.endswith("down") else (self.shard * width, 0)
+        for at, matrix in enumerate(matrices):
+            places = (each.view(len(matrices), -1, each.shape[-1])[at] for each in made.values())
+            matrix.copy_to(*places, form=form, top=top, left=left)
+        return made
+
+    def _share(self, keyword: str) -> tuple[int, Format | None]:
         spec, shared = self.spec, keyword.startswith("shared_")
-        projections = _PROJECTIONS[keyword.removeprefix("shared_")]
-        width, weights = (spec.shared, spec.shared_weights) if shared else (spec.intermediate, spec.weights)
-        form, start = FORMATS.get(weights), self.shard * width
-        shape, corner = (
-            ((spec.hidden, width), (0, start)) if projections == ("down",) else ((width, spec.hidden), (start, 0))
+        return spec.shared if shared else spec.intermediate, FORMATS.get(
+            spec.shared_weights if shared else spec.weights
         )
 
-        def matrix(expert: int, projection: str) -> Matrix:
-            return self.block.shared(projection) if shared else self.block.routed(expert, projection)
+    def _matrices(self, keyword: str) -> list[Matrix]:
+        projections = _PROJECTIONS[keyword.removeprefix("shared_")]
+        if keyword.startswith("shared_"):
+            return [self.block.shared(projection) for projection in projections]
+        return [self.block.routed(expert, projection) for expert in self.experts for projection in projections]
 
-        # Opening a matrix checks it, so a faulty checkpoint is refused before anything is copied.
-        matrices = [matrix(e, projection) for e in ([0] if shared else self.experts) for projection in projections]
-        outline: Any = [torch.empty(len(matrices), *shape, dtype=self.dtype, device="meta")]
-        if form:
-            outline = list(pack(outline[0], form.name))
-            for each in matrices if not form.scale_dtype and matrices[0].converts_exactly(form) else ():
-                outline[1] = outline[1].to(torch.promote_types(outline[1].dtype, each.scale_dtype()))
-        made = [torch.empty(each.shape, dtype=each.dtype, device=self.device) for each in outline]
-        for at, each in enumerate(matrices):
-            each.copy_to(made[0][at], made[1][at] if form else None, form, *corner)
-        leading = () if shared else (len(self.experts),)
-        return {
-            keyword + end: each.view(*leading, -1, each.shape[-1])
-            for end, each in zip(("", "_scale"), made, strict=False)
-        }
+    def _outline(self, keyword: str, matrices: list[Matrix]) -> dict[str, Tensor]:
+        (width, form), stacked = self._share(keyword), keyword.endswith("gate_up")
+        shape = (self.spec.hidden, width) if keyword.endswith("down") else ((1 + stacked) * width, self.spec.hidden)
+        weight = torch.empty(max(len(self.experts), 1), *shape, dtype=self.dtype, device="meta")
+        made = list(pack(weight, form.name, stacked)) if form else [weight]
+        for matrix in matrices:  # scales that are copied lose no bits
+            if form and not form.scale_dtype and matrix.converts_exactly(form):
+                made[1] = made[1].to(torch.promote_types(made[1].dtype, matrix.scale_dtype()))
+        leading = 0 if keyword.startswith("shared_") else slice(len(self.experts))
+        return {name: each[leading] for name, each in zip((keyword, f"{keyword}_scale"), made, strict=False)}
 
     def bias(self, keyword: str) -> Tensor:
         """Only the first shard has the bias of `down`, which the sum of the shards must hold once."""

@@ -97,7 +97,7 @@ class Matrix:
         return self.form.dtype == form.dtype == F8 and 1 < form.block[0] < self.form.block[0]
 
     def copy_to(
-        self, codes: Tensor, scales: Any = None, form: Format | None = None, top: int = 0, left: int = 0
+        self, codes: Tensor, scales: Any = None, *, form: Format | None = None, top: int = 0, left: int = 0
     ) -> None:
         """Fill `codes` and `scales` with the weights from row `top` and column `left` on, and zeros beyond the last."""
         columns = codes.shape[1] * (form.per_byte if form else 1)

@@ -16,16 +16,20 @@ def packed_tensors(module: nn.Module) -> list[Tensor]:
     return [own[each] for name in own if f"{name}_scale" in own for each in (name, f"{name}_scale")]
 
 
+def converted_dtype(convert: Callable[[Tensor], Tensor], dtype: torch.dtype) -> torch.dtype:
+    """What a conversion makes of the model's dtype, which packed weights do not show."""
+    return convert(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
 def keeping_dtypes(convert: Callable[[Tensor], Tensor], tensors: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
     """`convert`, for `Module._apply`, except that it only ever moves these tensors."""
     kept = set(tensors)
 
     def keep(tensor: Tensor) -> Tensor:
-        if (
-            tensor in kept
-            and (sample := convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))).dtype != tensor.dtype
-        ):
-            return tensor.to(sample.device)
+        if tensor in kept:
+            sample = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            if sample.dtype != tensor.dtype:
+                return tensor.to(sample.device)
         return convert(tensor)
 
     return keep

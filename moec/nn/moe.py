@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
-from moec.nn.frozen import keeping_dtypes, packed_tensors, prepare_to_load
+from moec.nn.frozen import converted_dtype, keeping_dtypes, packed_tensors, prepare_to_load
 from moec.nn.load import Load, Tally, read, training_pass
 from moec.nn.losses import Losses, attach_loss, sequence_loss, switch_loss, z_loss
 from moec.nn.packing import pack, pack_all, packed_formats, random_codes
@@ -92,7 +92,7 @@ class MoE(nn.Module):
             raise InputError(f"losses must be a moec.Losses, not {type(losses).__name__}")
         if packed and not spec.scales:
             raise InputError("packed=True needs a spec with a weight format, such as spec.quantized('fp8')")
-        self.spec, self.losses, self.packed = spec, losses, False
+        self.spec, self.losses, self.packed, self._dtype = spec, losses, False, dtype
         self.loss_scale: float | Tensor = 1.0  # see `moec.scale_losses`
         plain = spec.quantized("model")
         self.op = compile(plain, target, backend, simulate, recompute=recompute, batch_invariant=batch_invariant)
@@ -155,13 +155,16 @@ class MoE(nn.Module):
             dtype=dtype,
             revision=revision,
         )
-        sizes = {"vocabulary": len(tensors["hash_table"])} if "hash_table" in tensors else {}
-        made = cls(spec, device="meta", dtype=dtype, **{"packed": bool(spec.scales)} | sizes | options)
+        options.setdefault("packed", bool(spec.scales))
+        if "hash_table" in tensors:
+            options["vocabulary"] = len(tensors["hash_table"])
+        made = cls(spec, device="meta", dtype=dtype, **options)
         made.load_state_dict(tensors, assign=True)
         return made.eval()
 
     def _hold_packed(self, spec: LayerSpec, tensors: dict[str, Tensor]) -> None:
         """Take these codes and scales, in the formats of `spec`, in place of the plain weights."""
+        self._dtype = self.get_parameter("down").dtype
         for name, tensor in tensors.items():
             self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
         self.spec, self.packed = spec, True
@@ -245,6 +248,7 @@ class MoE(nn.Module):
 
     def moec_call(self, x: Tensor) -> tuple[CompiledLayer, str, dict[str, Tensor]]:
         """The op, entry point and tensors of a call with this `x`, for `moec.warmup`."""
+        x = x.to(self._dtype) if self.packed else x
         extra = {"router_input": x} if self.spec.router_input else {}
         if self.spec.select == "hash":
             extra["token_ids"] = x.new_zeros(x.shape[:-1], dtype=torch.int64)
@@ -257,13 +261,14 @@ class MoE(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         buffers = [tensor for name, tensor in self.named_buffers(recurse=False) if name in _BUFFERS]
+        self._dtype = converted_dtype(fn, self._dtype)
         super()._apply(keeping_dtypes(fn, buffers + packed_tensors(self)), recurse)
         self.moec_tally.move(next(self.parameters()).device)
         return self
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        prepare_to_load(self, state, prefix)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        prepare_to_load(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.moec_tally.move(next(self.parameters()).device)
         if self.spec.selection_bias:  # with assign=True, it has taken the checkpoint's dtype
             self.selection_bias: Tensor = self.selection_bias.float()

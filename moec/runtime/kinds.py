@@ -157,11 +157,12 @@ def _module_examples(module: Any) -> Iterator[Example]:
     if weight.is_meta:
         raise InputError(f"{type(module).__name__} has its weights on the meta device, so their layout is not known")
     spec = getattr(module, "_moec", module).spec
-    x = torch.zeros(_TOKENS, spec.hidden, dtype=weight.dtype, device=weight.device, requires_grad=True)
+    dtype = weight.dtype if weight.itemsize > 1 else torch.bfloat16  # with packed weights, the module converts it
+    x = torch.zeros(_TOKENS, spec.hidden, dtype=dtype, device=weight.device, requires_grad=True)
     op, entry, tensors = module.moec_call(x)
     if getattr(module, "sharding", None):
         yield from op.examples(entry, tensors)
         return
     yield Example(op, entry, tensors)
     if "gates" in tensors:  # a model's own router may give them in either dtype
-        yield Example(op, entry, tensors | {"gates": tensors["gates"].to(weight.dtype)})
+        yield Example(op, entry, tensors | {"gates": tensors["gates"].to(tensors["x"].dtype)})

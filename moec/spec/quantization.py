@@ -108,7 +108,7 @@ def _matches(config: Config, keys: tuple[str, ...], names: list[str]) -> bool:
     return False
 
 
-def _fp8_blocks(size: Any) -> str:
+def fp8_blocks(size: Any) -> str:
     for form in FORMATS.values():
         if is_fp8(form.name) and size in (form.block, list(form.block)):
             return form.name
@@ -120,7 +120,7 @@ def _fp8(config: Config, model: Config) -> Rule:
         raise _lacks(f"FP8 {config.get('fmt')}")
     if (scheme := config.get("activation_scheme", "dynamic")) != "dynamic":
         raise _lacks(f"FP8 with {scheme} activation scales")
-    blocks = _fp8_blocks(config.get("weight_block_size", None))
+    blocks = fp8_blocks(config.get("weight_block_size", None))
     # DeepSeek-V4 says `fp8` of the whole model, and only this key tells of its routed experts.
     experts = {"fp8": blocks, "fp4": "mxfp4"}[model.choice("expert_dtype", ("fp8", "fp4"), "fp8")]
 
@@ -181,7 +181,7 @@ def _group_scheme(group: Config) -> Scheme:
     if weights.get("actorder", None) in ("group", "dynamic", True):
         raise _lacks(f"{kind} with reordered groups (actorder)")
     if kind == "FP8" and strategy in ("block", "channel"):
-        name = "fp8_channel" if strategy == "channel" else _fp8_blocks(weights.get("block_structure"))
+        name = "fp8_channel" if strategy == "channel" else fp8_blocks(weights.get("block_structure"))
     elif kind in ("INT4", "FP4") and strategy in ("group", None) and size == 32:
         name = "int4" if kind == "INT4" else "mxfp4"
     elif kind == "FP4" and size == 16:

@@ -8,10 +8,19 @@ from typing import Any
 
 from torch import nn
 
+from moec.errors import SpecError
+
 
 def is_adapter(module: nn.Module) -> bool:
     """By name, so that PEFT need not be installed."""
     return type(module).__name__ == "ParamWrapper" and type(module).__module__.startswith("peft.")
+
+
+def refusal(experts: nn.Module, weights: str) -> SpecError:
+    return SpecError(
+        f"LoRA cannot adapt the weights of {type(experts).__name__} while they are packed as {weights}: "
+        "adapt other modules, such as attention's, or keep the experts unquantised"
+    )
 
 
 def can_skip(adapter: Any) -> bool:

@@ -17,7 +17,7 @@ from moec.errors import SpecError
 from moec.integrations.transformers import adapters, replica
 from moec.integrations.transformers.classes import Extension, own_class, require_own_forward
 from moec.integrations.transformers.experts import Call, Compiler, PatchedExperts, naming
-from moec.integrations.transformers.weights import Weights, stored
+from moec.integrations.transformers.weights import Weights, as_model, stored
 from moec.nn.load import Tally, training_pass
 from moec.runtime.compiled import CompiledLayer
 from moec.spec import LayerSpec
@@ -48,12 +48,13 @@ def bind_block(block: Any, spec: LayerSpec, compiler: Compiler, separable: bool)
         weights = Weights.of(block, block.experts)
         if "hash_table" in weights.paths:
             spec = spec.replace(select="hash", selection_bias=False)
+        plain, spec = spec, weights.in_format(spec)
         op = compiler(spec)
         # On the meta device the op checks names, shapes and dtypes, and runs nothing.
         tensors = {keyword: tensor.detach().to("meta") for keyword, tensor in weights.read(block).items()}
-        x = tensors["down"].new_empty(1, spec.hidden)
+        x = as_model(tensors["down"].new_empty(1, spec.hidden), block.experts)
         op(x, **tensors, **_token_ids(spec, x))
-        behaviour = replica.check(block, spec, "forward", weights)
+        behaviour = replica.check(block, plain, "forward", weights)
 
     places, parts = {"": 0}, []
     for path, module in block.named_modules():
@@ -118,7 +119,7 @@ class PatchedBlock(Extension):
 
     def moec_call(self, x: Tensor) -> Call:
         """The op, entry point and tensors of a call with this `x`."""
-        binding = self._moec
+        binding, x = self._moec, as_model(x, self.get_submodule("experts"))
         parts, _ = _parts(self, binding)
         if binding.separable and parts is None:
             return next(part for part in self.modules() if isinstance(part, PatchedExperts)).moec_call(x)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError, SpecError
-from moec.integrations.transformers import replica
+from moec.integrations.transformers import adapters, replica
 from moec.integrations.transformers.activation import trace
 from moec.integrations.transformers.classes import Extension
-from moec.integrations.transformers.weights import Weights, stored
+from moec.integrations.transformers.weights import Weights, as_model, stored
+from moec.nn.frozen import prepare_to_load
 from moec.nn.load import training_pass
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
@@ -64,12 +65,13 @@ def bind_experts(module: Any, compiler: Compiler = compile, top_k: int | None = 
         if getattr(module, "has_post_expert_norm", False):
             raise SpecError("it normalises each expert's output")
         weights = Weights.of(module, module)
-        experts, hidden, intermediate = weights.read(module)["down"].shape
+        experts, hidden, intermediate = weights.sizes(module)
         with replica.probing():
             activation = trace(replica.replicate(module), module.has_gate, weights.interleaved)
         top_k = top_k or min(_configured_top_k(module.config), experts)
         spec = LayerSpec(hidden, intermediate, experts, top_k, activation=activation, expert_bias=module.has_bias)
         noisy = replica.check(module, spec, "experts", weights).noisy
+        spec = weights.in_format(spec)
         return ExpertsBinding(spec, compiler(spec), compiler, weights, tuple(module.down_proj.shape), noisy)
 
 
@@ -87,6 +89,8 @@ def _bind_again(module: Any, top_k: int) -> ExpertsBinding:
 
 def _weights(module: nn.Module, binding: ExpertsBinding) -> dict[str, Tensor]:
     weights = binding.weights
+    if weights.packing and "parametrizations" in module._modules:
+        raise adapters.refusal(module, weights.packing.weights)
     return weights.arrange({keyword: stored(module, name) for keyword, name in weights.paths.items()})
 
 
@@ -110,9 +114,14 @@ class SelectedExperts(Extension):
 
     def moec_call(self, x: Tensor) -> Call:
         """The op, entry point and tensors of a call with this `x`."""
+        x = as_model(x, self)
         ids = torch.arange(self._moec.spec.top_k, device=x.device).repeat(*x.shape[:-1], 1)
         gates = torch.ones_like(ids, dtype=torch.float32)
         return self._moec.op, "experts", {"x": x, "ids": ids, "gates": gates, **_weights(self, self._moec)}
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        prepare_to_load(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class PatchedExperts(SelectedExperts):

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from moec.errors import SpecError
+from moec.integrations.transformers import quantizer
 from moec.integrations.transformers.classes import extend, restore
 from moec.integrations.transformers.experts import (
     PatchedExperts,
@@ -24,7 +25,8 @@ NAME = "moec"
 
 
 def install(modeling_utils: Any) -> None:
-    # Quantised experts have a registry of their own. With the name in it, they are refused with a reason.
+    quantizer.register()
+    # FP8 experts have a registry of their own.
     for registry in (modeling_utils.ALL_EXPERTS_FUNCTIONS, modeling_utils.ALL_FP8_EXPERTS_FUNCTIONS):
         registry.register(NAME, run_experts)
     # The registry is first consulted in a forward pass. That is too late for torch.compile, which cannot trace the

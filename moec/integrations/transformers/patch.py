@@ -22,6 +22,7 @@ from moec.integrations.transformers.experts import (
     on_interface,
 )
 from moec.integrations.transformers.interface import follow_config
+from moec.integrations.transformers.packed import PackedExperts
 from moec.integrations.transformers.tallies import start_counting
 from moec.runtime.compiled import compile
 from moec.spec import LayerSpec
@@ -68,9 +69,12 @@ def patch(model: nn.Module, target: str = "auto", backend: str = "auto", simulat
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch`. Layers go back to the experts implementation that their config selects."""
+    """Undo `patch`. Layers go back to the experts implementation that their config selects.
+
+    Experts that moec has packed stay on moec.
+    """
     for module in model.modules():
-        if isinstance(module, PatchedBlock | PatchedExperts):
+        if isinstance(module, PatchedBlock | PatchedExperts) and not isinstance(module, PackedExperts):
             restore(module)
     follow_config(model)
 
@@ -81,7 +85,7 @@ def _plan(model: nn.Module, name: str, experts: nn.Module, compiler: Compiler) -
         with naming(experts):
             require_own_forward(experts)
         alone = bind_experts(experts, compiler)
-        changes.append((experts, PatchedExperts, alone))
+        changes.append((experts, PackedExperts if isinstance(experts, PackedExperts) else PatchedExperts, alone))
     except SpecError as error:
         refusal = str(error)
     parent, _, child = name.rpartition(".")

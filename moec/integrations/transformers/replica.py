@@ -89,8 +89,10 @@ def check(module: nn.Module, spec: LayerSpec, entry: str, weights: Weights) -> B
             given["shared_gate_proj"], given["shared_up"] = given.pop("shared_gate_up").chunk(2)
 
         replica = replicate(module)
-        for keyword, path in weights.paths.items():
-            tensor = given.pop(keyword)
+        paths, weights = weights.paths, weights.plain()
+        for keyword, path in paths.items():
+            # transformers' FP8 module indexes its scales even where its weights are plain.
+            tensor = given.pop(keyword) if keyword in weights.paths else torch.ones(spec.experts)
             if keyword == "selection_bias":
                 tensor = tensor.view(attrgetter(path)(module).shape)
             owner, _, name = path.rpartition(".")

@@ -23,7 +23,7 @@ def start_counting(model: nn.Module) -> None:
             parent, _, child = name.rpartition(".")
             block: Any = model.get_submodule(parent) if child == "experts" else experts
             layer: Any = block if isinstance(block, Extension) else experts
-            if not isinstance(layer, Extension):
+            if not isinstance(layer, Extension) or layer._moec is None:
                 continue
             binding: Any = layer._moec
             tensors = (*block.named_buffers(), *block.named_parameters())

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moec.errors import SpecError
+from moec.ir.formats import FORMATS
+from moec.spec import LayerSpec
+from moec.spec.quantization import fp8_blocks
 
+_ROUTED = ("gate_up", "up", "down")
+_SCALES = tuple(f"{keyword}_scale" for keyword in _ROUTED)
 # By the end of a tensor's path. The first match counts.
 _KEYWORDS = {
     "shared_expert_gate.weight": "shared_gate",
@@ -32,6 +38,7 @@ _KEYWORDS = {
     "up_proj_bias": "up_bias",
     "down_proj": "down",
     "down_proj_bias": "down_bias",
+    **{f"{name}_proj_scale{end}": f"{name}_scale" for name in _ROUTED for end in ("", "_inv")},
 }
 _READABLE = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -46,6 +53,33 @@ def stored(module: nn.Module, name: str) -> Tensor:
     return getattr(module, name) if tensor is None else tensor
 
 
+class Packing(NamedTuple):
+    weights: str
+    activations: str
+    dtype: torch.dtype  # the model's
+
+
+def packing_of(experts: Any) -> Packing | None:
+    """Of experts that moec has packed, or of transformers' own `FP8Experts`."""
+    if hasattr(experts, "moec_packing") or not hasattr(experts, "down_proj_scale_inv"):
+        return getattr(experts, "moec_packing", None)
+    dtype = experts.config.dtype if experts.config.dtype in _READABLE else torch.bfloat16
+    if experts.down_proj.dtype == torch.int8:
+        if experts.down_proj_scale_inv.element_size() > 1:
+            raise SpecError("its FP4 weights have scales that are not e8m0")
+        return Packing("mxfp4", "model", dtype)
+    weights = fp8_blocks(experts.block_size)
+    if experts.has_gate and experts.down_proj.shape[-1] % experts.block_size[0]:
+        raise SpecError("a block of its FP8 weights spans both `g` and `u`; moec.from_pretrained reads such models")
+    return Packing(weights, "fp8", dtype)
+
+
+def as_model(x: Tensor, experts: nn.Module) -> Tensor:
+    """An example of an input, in the model's dtype rather than that of packed weights."""
+    packing = packing_of(experts)
+    return x.to(packing.dtype) if packing else x
+
+
 @dataclass(frozen=True)
 class Weights:
     """Holds names and no tensors, so whatever moves, converts or replaces a parameter is seen at the next call."""
@@ -54,20 +88,23 @@ class Weights:
     transposed: bool
     interleaved: bool  # rows of `g` and of `u` alternate
     padded: bool  # `gate_up` has rows for identity experts too
+    packing: Packing | None = None  # packed weights have the op's layout, whatever the module's own
 
     @classmethod
     def of(cls, module: nn.Module, experts: nn.Module, ignore: tuple[str, ...] = ()) -> Weights:
         """`module` is `experts` or the block around it. A tensor that the op would leave out is refused."""
         paths: dict[str, str] = {}
+        packing = packing_of(experts)
+        others = ("hash_table", *_ROUTED, *_SCALES) if packing else ("hash_table",)
         for path, tensor in (*module.named_parameters(), *module.named_buffers()):
             if path in ignore or not tensor.numel():  # a shared expert may have no width
                 continue
             keyword = keyword_of(path)
             if type(tensor) not in (Tensor, nn.Parameter):
                 raise SpecError(f"`{path}` is a {type(tensor).__name__}, and moec reads plain tensors only")
-            if keyword is None or keyword in paths:
+            if keyword is None or keyword in paths or (keyword in _SCALES and not packing):
                 raise SpecError(f"moec has no use for its tensor `{path}`")
-            if keyword != "hash_table" and tensor.dtype not in _READABLE:
+            if keyword not in others and tensor.dtype not in _READABLE:
                 raise SpecError(f"`{path}` is {tensor.dtype}, and moec reads bfloat16, float16 and float32")
             paths[keyword] = path
         if "down" not in paths or ("gate_up" in paths) == ("up" in paths):
@@ -79,22 +116,55 @@ class Weights:
             transposed=getattr(experts, "is_transposed", type(experts).__name__ == "Llama4TextExperts"),
             interleaved="gate_up" in paths and not getattr(experts, "is_concatenated", True),
             padded=len(first) > len(down),
+            packing=packing,
         )
+
+    def plain(self) -> Weights:
+        """As they would be unpacked."""
+        paths = {keyword: path for keyword, path in self.paths.items() if keyword not in _SCALES}
+        return replace(self, paths=paths, packing=None)
+
+    def in_format(self, spec: LayerSpec) -> LayerSpec:
+        return (
+            spec.replace(weights=self.packing.weights, activations=self.packing.activations) if self.packing else spec
+        )
+
+    def sizes(self, module: nn.Module) -> tuple[int, int, int]:
+        """The number of experts, the hidden size, and an expert's width."""
+        experts, hidden, stored = self.read(module)["down"].shape
+        return experts, hidden, stored * (FORMATS[self.packing.weights].per_byte if self.packing else 1)
 
     def read(self, module: nn.Module) -> dict[str, Tensor]:
         return self.arrange({keyword: attrgetter(path)(module) for keyword, path in self.paths.items()})
 
     def arrange(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Turn stored tensors into the op's, in place in the dictionary. Nothing is copied."""
-        if self.transposed:
+        """Turn stored tensors into the op's, in place in the dictionary. No weight is copied."""
+        if self.packing:
+            for keyword in _ROUTED:
+                if keyword in tensors:
+                    _as_codes(tensors, keyword)
+        elif self.transposed:
             first = "gate_up" if "gate_up" in tensors else "up"
             tensors[first], tensors["down"] = tensors[first].mT, tensors["down"].mT
         if self.padded:
             tensors["gate_up"] = tensors["gate_up"][: len(tensors["down"])]
         if self.interleaved:
-            both = tensors.pop("gate_up")
-            tensors["gate"], tensors["up"] = both[:, 0::2], both[:, 1::2]
+            if not self.packing:
+                both = tensors.pop("gate_up")
+                tensors["gate"], tensors["up"] = both[:, 0::2], both[:, 1::2]
             if "gate_up_bias" in tensors:
                 both = tensors.pop("gate_up_bias")
                 tensors["gate_bias"], tensors["up_bias"] = both[:, 0::2], both[:, 1::2]
         return tensors
+
+
+def _as_codes(tensors: dict[str, Tensor], keyword: str) -> None:
+    """transformers' FP8 module leaves its tensors trainable, and keeps FP4 and e8m0 in dtypes of its own."""
+    codes, scales = tensors[keyword], tensors[f"{keyword}_scale"]
+    if codes.requires_grad or scales.requires_grad:
+        codes, scales = codes.detach(), scales.detach()
+    if codes.dtype == torch.int8:
+        codes, scales = codes.view(torch.uint8), scales.view(torch.uint8)
+    elif scales.dtype == torch.float8_e8m0fnu:
+        scales = scales.float()
+    tensors[keyword], tensors[f"{keyword}_scale"] = codes, scales

@@ -1,0 +1,89 @@
+"""Experts whose weights moec has packed. They run on moec alone, since their own code cannot read the codes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from moec.errors import SpecError
+from moec.integrations.transformers import adapters
+from moec.integrations.transformers.classes import extend
+from moec.integrations.transformers.experts import PatchedExperts, find_experts, run_experts
+from moec.integrations.transformers.weights import Packing, Weights
+from moec.nn.frozen import converted_dtype, keeping_dtypes, packed_tensors
+from moec.spec import LayerSpec
+from moec.spec.quantization import OWN_METHOD, OWN_VERSION
+
+
+class PackedExperts(PatchedExperts):
+    """Each weight keeps its name, has the op's layout, and has its scales under `<name>_scale`."""
+
+    moec_packing: Packing
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        if self._moec is None:  # not on the experts interface
+            raise SpecError(f"{type(self).__name__} is packed, and runs only in a block that moec.patch has replaced")
+        return run_experts(self, *args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.moec_packing = self.moec_packing._replace(dtype=converted_dtype(fn, self.moec_packing.dtype))
+        return super()._apply(keeping_dtypes(fn, packed_tensors(self)), recurse)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _refuse_adapters()
+
+
+def stored_spec(experts: nn.Module) -> LayerSpec:
+    """The sizes of unpacked experts, which is all that packing or reading them needs."""
+    weights = Weights.of(experts, experts)
+    count, hidden, intermediate = weights.sizes(experts)
+    return LayerSpec(hidden, intermediate, count, 1, activation="g * u" if "gate_up" in weights.paths else "u")
+
+
+def parameter_name(keyword: str) -> str:
+    """transformers' name for a routed weight of the op, or for its scale."""
+    return f"{keyword.removesuffix('_scale')}_proj" + "_scale" * keyword.endswith("_scale")
+
+
+def hold(experts: Any, packing: Packing, tensors: Mapping[str, Tensor]) -> None:
+    """Take these codes and scales, by the op's keywords, in place of the plain weights. `patch` must follow."""
+    for keyword, tensor in tensors.items():
+        experts.register_parameter(parameter_name(keyword), nn.Parameter(tensor, requires_grad=False))
+    experts.moec_packing = packing
+    extend(experts, PackedExperts, None)
+    _refuse_adapters()
+
+
+def layer_index(name: str) -> int | None:
+    found = re.findall(r"(?:^|\.)layers\.(\d+)\.", name)
+    return int(found[-1]) if found else None
+
+
+def record(model: Any) -> None:
+    """Make `save_pretrained` write the packed tensors as they are, and a config that tells of them."""
+    layers = {
+        str(layer_index(name)): dict(weights=it.moec_packing.weights, activations=it.moec_packing.activations)
+        for name, it in find_experts(model)
+        if isinstance(it, PackedExperts)
+    }
+    for module in model.modules() if layers else ():
+        if hasattr(type(module), "get_experts_implementation"):  # the outermost of transformers' models
+            module.config.quantization_config = dict(quant_method=OWN_METHOD, version=OWN_VERSION, layers=layers)
+            module._weight_conversions = []
+            return
+
+
+@cache
+def _refuse_adapters() -> None:
+    """PEFT asks nothing of a module before it wraps it, so this is the first chance to say no."""
+
+    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(child, PackedExperts) and adapters.is_adapter(parent):
+            raise adapters.refusal(child, child.moec_packing.weights)
+
+    nn.modules.module.register_module_module_registration_hook(check)

@@ -1,0 +1,169 @@
+"""`moec.from_pretrained`. transformers makes and places the model, and moec reads each tensor for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from moec.checkpoints.block import Block
+from moec.checkpoints.dense import dense_tensors
+from moec.checkpoints.files import HUB_OPTIONS, Checkpoint
+from moec.checkpoints.layer import Reader, model_dtype
+from moec.errors import CheckpointError, InputError, SpecError
+from moec.integrations.transformers import packed
+from moec.integrations.transformers.experts import find_experts, naming
+from moec.integrations.transformers.patch import patch
+from moec.integrations.transformers.quantizer import Preparation
+from moec.integrations.transformers.weights import Packing
+from moec.nn.frozen import packed_tensors
+from moec.nn.packing import format_named, packed_formats
+from moec.spec import quantization
+
+_REFUSED = (
+    *("config", "state_dict", "quantization_config", "subfolder", "variant", "gguf_file", "trust_remote_code"),
+    *("distributed_config", "tp_plan", "output_loading_info", "ignore_mismatched_sizes"),
+)
+
+
+def from_pretrained(
+    source: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    activations: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    target: str = "auto",
+    backend: str = "auto",
+    simulate: bool = False,
+    **options: Any,
+) -> Any:
+    """A transformers model from a folder or hub id, patched, with its routed experts packed as they are published.
+
+    Every other quantised matrix is decoded to `dtype`. `weights` packs the experts in that format as they are read.
+    `options` are those of transformers' `from_pretrained`, such as `device_map`.
+    """
+    if refused := [name for name in _REFUSED if options.pop(name, None)]:
+        raise InputError(f"moec.from_pretrained takes no `{refused[0]}`")
+    if weights is not None:
+        format_named(weights)
+    checkpoint = Checkpoint(source, **{name: options.pop(name) for name in HUB_OPTIONS if name in options})
+    dtype = model_dtype(checkpoint.config, options.pop("torch_dtype", dtype))
+    kind, config = _class_and_config(checkpoint)
+    for name in [name for name in options if hasattr(config, name)]:
+        setattr(config, name, options.pop(name))
+    if path := checkpoint.path("generation_config.json"):
+        options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(path.parent))
+
+    loading = _Loading(checkpoint, weights, activations, dtype)
+    model, outcome = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=loading.state,
+        dtype=dtype,
+        quantization_config=Preparation(loading.prepare),
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # they are refused below, by name
+        **{"use_kernels": False} | options,
+    )
+    if missing := sorted(outcome["missing_keys"]):
+        raise CheckpointError(f"{checkpoint.label} has no tensor for the model's `{missing[0]}`")
+    shapes = [(name, it.shape, loading.shapes.get(name, it.shape)) for name, it in model.state_dict().items()]
+    for name, found, needed in (*outcome["mismatched_keys"], *shapes):
+        if found != needed:
+            raise CheckpointError(
+                f"{checkpoint.label}: `{name}` has shape {list(found)}, and the model needs {list(needed)}"
+            )
+    for _, experts in find_experts(model):
+        for tensor in packed_tensors(experts):
+            tensor.requires_grad_(False)
+    model.name_or_path = model.config.name_or_path = os.fspath(source)
+    packed.record(model)
+    for report in patch(model, target, backend, simulate):
+        if report.patched == "nothing" and isinstance(model.get_submodule(report.name), packed.PackedExperts):
+            raise SpecError(report.reason)
+    return model
+
+
+def _class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """The config has no `quantization_config`, so that none of transformers' quantisers takes part."""
+    values, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.folder)
+    for part in (values, values.get("text_config")):
+        if isinstance(part, dict):
+            part.pop("quantization_config", None)
+    names, model_type = values.get("architectures"), values.get("model_type")
+    kinds: list[Any] = (
+        [getattr(transformers, name, None) for name in names if isinstance(name, str)]
+        if isinstance(names, list)
+        else []
+    )
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        mappings = (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+        kinds += [mapping.get(transformers.CONFIG_MAPPING[model_type], None) for mapping in mappings]
+    for kind in kinds:
+        if transformers.PreTrainedModel in getattr(kind, "__mro__", ()):
+            # Kimi K2 names a type of its own, and DeepSeek-V3's class.
+            return kind, kind.config_class.from_dict(values | {"model_type": kind.config_class.model_type})
+    raise SpecError(
+        f"{checkpoint.label}: transformers has no class for model_type {model_type!r}, and moec runs no remote code"
+    )
+
+
+class _Lazy:
+    """Stands where transformers expects a slice of a safetensors file."""
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self.read = read
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read()[index]
+
+
+class _Loading:
+    def __init__(
+        self, checkpoint: Checkpoint, weights: str | None, activations: str | None, dtype: torch.dtype
+    ) -> None:
+        self.checkpoint, self.weights, self.activations, self.dtype = checkpoint, weights, activations, dtype
+        self.state: dict[str, _Lazy] = {}
+        self.shapes: dict[str, torch.Size] = {}  # beside a quantiser, transformers 5.17 checks none
+        self._waiting: dict[tuple[str, str], Tensor] = {}  # codes and scales are read together, and taken apart
+
+    def prepare(self, model: nn.Module) -> None:
+        """Make room for packed experts, and list what there is to read."""
+        pools = list(find_experts(model))
+        if not pools:
+            raise SpecError(f"{type(model).__name__} has no MoE layer that moec can find")
+        taken = {tensor for name, experts in pools for tensor in self._pack(name, experts)}
+        names = [name for name in self.checkpoint.shards if name not in taken]
+        self.state |= {name: _Lazy(read) for name, read in dense_tensors(self.checkpoint, names, self.dtype).items()}
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def _pack(self, name: str, experts: nn.Module) -> list[str]:
+        """The names of the checkpoint's tensors that these experts' packed weights stand for."""
+        index = packed.layer_index(name)
+        try:
+            formats = quantization.read(self.checkpoint.config, index or 0, shared=False)
+        except SpecError as error:
+            raise SpecError(f"{self.checkpoint.label}: {error}") from None
+        if (self.weights or formats.get("weights", "model")) == "model":
+            return []
+        with naming(experts):
+            if index is None:
+                raise SpecError(f"`{name}` is in no numbered layer")
+            stored = packed.stored_spec(experts).replace(**formats)
+            spec = stored.quantized(self.weights or stored.weights, self.activations)
+        reader = Reader(Block(self.checkpoint, index, stored), spec, range(spec.experts), 0, "cpu", self.dtype)
+        outlines = {key: value for keyword in packed_formats(spec) for key, value in reader.outline(keyword).items()}
+        packed.hold(experts, Packing(spec.weights, spec.activations, self.dtype), outlines)
+        for keyword in outlines:
+            self.state[f"{name}.{packed.parameter_name(keyword)}"] = _Lazy(partial(self._take, name, reader, keyword))
+        return reader.block.routed_names()
+
+    def _take(self, name: str, reader: Reader, keyword: str) -> Tensor:
+        if (name, keyword) not in self._waiting:
+            self._waiting |= {(name, key): it for key, it in reader.weight(keyword.removesuffix("_scale")).items()}
+        return self._waiting.pop((name, keyword))
