@@ -34,6 +34,8 @@ ARITY = {
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in (*COMPARISONS, "add", "sub", "mul", "floordiv", "mod", "neg")},
     **{op: getattr(operator, op) for op in ("lshift", "rshift")},
+    "and": operator.and_,
+    "or": operator.or_,
     "min": min,
     "max": max,
 }

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from moec.ir.dtype import F8, F16, F32, I16, I32, U8, DType
-from moec.ir.expr import Expr, bitcast, call, cast, equal, maximum, where
+from moec.ir.dtype import F8, F32, I32, U8, DType
+from moec.ir.expr import Expr, bitcast, call, cast, const, equal, maximum, where
 
 FP8_MAX = 448.0
 _LEAST_PEAK = 2.0**-100  # keeps the inverse finite for a group of zeros
@@ -62,16 +62,16 @@ def _e4m3(word: Expr, position: Expr) -> Expr:
 
 
 def _e2m1(word: Expr, position: Expr) -> Expr:
-    # With its sign and its other three bits in an fp16's places, a code reads as its value over 2¹⁴, subnormals too.
-    spread = (cast(word, I32) << (28 - 4 * position)) >> 19
-    return cast(bitcast(cast(spread & 0x8E00, I16), F16), F32) * 2.0**14
+    # With its sign at bit 31 and the rest from bit 22, a code reads as its value over 2¹²⁶, subnormals too.
+    # One multiplication makes both copies, and codes four apart share the masking before it.
+    two = cast(word, I32) >> (position & 2) * 4 & 0x000F000F << (position & 1) * 4
+    return bitcast(two * (const(0x10400000) >> (position & 5) * 4) & 0x81C00000 - 2**32, F32) * 2.0**63 * 2.0**63
 
 
 def _int4(word: Expr, position: Expr) -> Expr:
-    # Under the right exponent a code is a float's units where it lies, which spares a shift and a conversion.
+    # Masked where it lies, a code is a subnormal, which spares a shift and a conversion.
     half, place = cast(word, I32) >> (position & 4) * 4, (position & 3) * 4
-    exponent = (150 - place) << 23
-    return bitcast(half & (15 << place) | exponent, F32) - bitcast(8 << place | exponent, F32)
+    return (bitcast(half & 15 << place, F32) * bitcast(254 - place << 23, F32) - 2.0**-19) * 2.0**22
 
 
 def _e8m0(code: Expr) -> Expr:

@@ -174,6 +174,9 @@ def _atom(node: Expr, args: list[str]) -> str:
             return f"dot({listed} over {_variable(node.var)})"
         case t.Repeat():
             return f"repeat({listed} over {_variable(node.var)} into {_variable(node.into)})"
+        case t.Join():
+            over = "" if node.var is None else f" over {_variable(node.var)}"
+            return f"join({listed}{over} into {_variable(node.into)})"
         case t.Part():
             into = "" if node.into is None else f" into {_variable(node.into)}"
             return f"half{node.index}({listed} over {_variable(node.var)}{into})"

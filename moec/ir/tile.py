@@ -115,6 +115,23 @@ class Repeat(_Binder):
 
 
 @dataclass(frozen=True, eq=False)
+class Join(Expr):
+    """`args` taken in turn along the lane `into`, for each element of their own lane `var`, if they have one."""
+
+    var: Lane | None
+    into: Lane
+    args: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.args[0].dtype
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        return frozenset().union(*(arg.free for arg in self.args)) - {self.var} | {self.into}
+
+
+@dataclass(frozen=True, eq=False)
 class Pointer(Expr):
     """The address `args[0]` elements into a buffer."""
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from moec.ir.expr import ZERO, Const, Expr, Var, is_call, rewrite, terms, walk
 from moec.ir.kernel import Load, Program
-from moec.ir.tile import Lane, Repeat, TileKernel, lanes, map_exprs
+from moec.ir.tile import Join, Lane, Repeat, TileKernel, lanes, map_exprs
 
 
 def separated(node: Expr, steps: Mapping[Var, int]) -> Expr:
@@ -41,7 +41,7 @@ def shifts(lane: Lane, *exprs: Expr) -> set[int]:
     """By how much the expressions shift the lane where they use it; 0 stands for any other use."""
     found = {0} if lane in exprs else set()
     for node in walk(*exprs):
-        if lane in node.args or (lane in node.free and isinstance(node, Repeat) and node.into is lane):
+        if lane in node.args or (isinstance(node, Repeat | Join) and node.into is lane):
             amount = node.args[-1]
             found.add(int(amount.value) if is_call(node, "rshift") and isinstance(amount, Const) else 0)
     return found

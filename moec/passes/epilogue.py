@@ -15,6 +15,7 @@ from moec.ir.tile import (
     Fold,
     For,
     If,
+    Join,
     Lane,
     Let,
     Part,
@@ -113,7 +114,7 @@ def _pieces(exprs: list[Expr], lane: Lane, slices: int) -> list[tuple[Lane, list
         if lane not in expr.free:
             return expr
         if expr not in memo:
-            if isinstance(expr, Fold | Dot | Part | Repeat):
+            if isinstance(expr, Fold | Dot | Part | Repeat | Join):
                 memo[expr] = Part(lane, index, narrow, (expr,))
             elif expr is lane:
                 memo[expr] = index * narrow.size + narrow

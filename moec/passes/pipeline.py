@@ -26,6 +26,7 @@ from moec.passes.sequence import sequence
 from moec.passes.simplify import simplify
 from moec.passes.threads import map_threads
 from moec.passes.tile import tile
+from moec.passes.unpack import unpack_words
 
 IR = TypeVar("IR", bound=Graph | Program[Any])
 Observer = Callable[[str, Graph | Program[Any]], None]
@@ -36,6 +37,7 @@ TARGET_PASSES: dict[str, Callable[[Program[TileKernel]], Program[TileKernel]]] =
     for function in (
         chain_dots,
         tma.pair_dots,
+        unpack_words,
         repeat_coarse,
         tma.box_loads,
         slice_epilogues,

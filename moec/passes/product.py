@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from moec.ir.dtype import BF16, F8, F32
 from moec.ir.expr import Call, Const, Expr, Var, cast, const, is_call, terms, where
-from moec.ir.kernel import Load, identity
-from moec.ir.tile import Dot, Lane, Repeat, lanes
+from moec.ir.kernel import Load, Reduce, identity
+from moec.ir.tile import Dot, Join, Lane, Repeat, lanes
 
 MATRIX_SIDE = 16  # the least that a matrix unit takes
-_FP8_DEPTH = 32
+_TALL_SIDE, _FP8_DEPTH = 64, 32
 
 Scaled = tuple[Expr, Expr]  # one step's term, and what multiplies the finished sum
 
@@ -28,14 +28,20 @@ def matrix_product(body: Expr, lane: Lane, step: Var | None, mask: Expr, swap: b
     rows, weight = body.args
     each: list[Expr] = []
     after: list[Expr] = []
-    if _is_packed(weight):
-        (rows, row_scales), (codes, scales) = (_without_scales(side, lane) for side in body.args)
+    if is_packed(weight):
+        (rows, row_scales), (codes, scales) = (
+            _without_scales(terms(rows, "mul"), lane),
+            _without_scales(weight.args, lane),
+        )
         after = [scale for scale in row_scales + scales if step not in scale.free]
         fp8 = _narrow(rows).dtype == _narrow(codes).dtype == F8
         # Scaling each step's sum needs a second accumulator, which only FP8's short sums make worth while.
         each = [scale for scale in row_scales + scales * fp8 if scale not in after]
-        weight = _product([*terms(codes, "mul"), *(scale for scale in scales if scale not in each + after)])
+        weight = _product([codes, *(scale for scale in scales if scale not in each + after)])
         dtype = _narrow(rows).dtype
+        # Decoded weights are in registers, which only the 64-row side reads from.
+        height = next(side.size for side in lanes(rows) if side is not lane)
+        swap = height < _TALL_SIDE or not fp8
         dtype = dtype if dtype != F8 or (fp8 and lane.size >= _FP8_DEPTH) else BF16
     else:
         narrow = {_narrow(factor).dtype for factor in body.args}
@@ -45,12 +51,22 @@ def matrix_product(body: Expr, lane: Lane, step: Var | None, mask: Expr, swap: b
     return Dot(lane, (b, a) if swap else (a, b)) * _product(each), _product(after)
 
 
+def quantized_run(total: Reduce) -> int | None:
+    """If the sum multiplies stored FP8 activations, how far along it they keep one scale."""
+    factors = terms(total.args[0], "mul")
+    if len(factors) > 2 and _narrow(factors[0]).dtype == F8 and isinstance(scale := factors[1], Load):
+        shift = scale.index[-1]
+        if is_call(shift, "rshift") and shift.args[0] is total.var and isinstance(shift.args[1], Const):
+            return 1 << int(shift.args[1].value)
+    return None
+
+
 def regrouped(body: Expr, lane: Lane, step: Var | None, mask: Expr) -> Scaled | None:
     """A term with a packed weight, ordered so that each scale multiplies the fewest values."""
-    if not is_call(body, "mul") or not _is_packed(body.args[1]):
+    if not is_call(body, "mul") or not is_packed(body.args[1]):
         return None
-    factors = [masked(body.args[0], mask, "add"), *terms(body.args[1], "mul")]
-    after = [factor for factor in factors if not isinstance(factor, Const) and not {lane, step} & factor.free]
+    factors = [masked(body.args[0], mask, "add"), *body.args[1].args]
+    after = [factor for factor in factors if not {lane, step} & factor.free]
     return _product(factor for factor in factors if factor not in after), _product(after)
 
 
@@ -62,7 +78,7 @@ def masked(value: Expr, mask: Expr, op: str) -> Expr:
     return where(mask, value, identity(op, value.dtype))
 
 
-def _is_packed(weight: Expr) -> bool:
+def is_packed(weight: Expr) -> bool:
     """Its codes are finite where they are masked, so the other factor's mask is enough."""
     return is_call(weight, "mul") and reads_codes(weight)
 
@@ -70,13 +86,12 @@ def _is_packed(weight: Expr) -> bool:
 def reads_codes(value: Expr) -> bool:
     if isinstance(value, Load):
         return value.buffer.kind == "input" and not value.dtype.computes
-    return isinstance(value, Call | Repeat) and any(map(reads_codes, value.args))
+    return isinstance(value, Call | Repeat | Join) and any(map(reads_codes, value.args))
 
 
-def _without_scales(operand: Expr, lane: Lane) -> tuple[Expr, list[Expr]]:
+def _without_scales(factors: Sequence[Expr], lane: Lane) -> tuple[Expr, list[Expr]]:
     """An operand without those of its factors that are the same all along the lane, and those factors."""
-    factors = terms(operand, "mul")
-    scales = [factor for factor in factors if lane not in factor.free and not isinstance(factor, Const)]
+    scales = [factor for factor in factors if lane not in factor.free]
     return _product(factor for factor in factors if factor not in scales), scales
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -99,7 +100,7 @@ class _Sequencer:
     def accumulate(self, fold: Fold, depth: int) -> None:
         bound = {scope.var for scope in self.scopes}
         folds = [fold]
-        for other in self.nearby:
+        for other in self.nearby if not _crowded(fold) else ():
             alike = (other.var, other.step, other.args[1:]) == (fold.var, fold.step, fold.args[1:])
             ready = alike and other.free & self.loop_vars <= bound and not self.known(other)
             if (
@@ -114,6 +115,11 @@ class _Sequencer:
         self.scopes.append(_Scope(fold.var))
         for member in folds:
             step = member.args[0]
+            if dots := [factor for factor in terms(step, "mul") if isinstance(factor, Dot) and factor is not step]:
+                # A scaled product is computed just before it is added, so that two are never live at once.
+                for factor in terms(step, "mul"):
+                    self.place(factor, depth + 1, inline=factor is dots[0])
+                continue
             for term in terms(step) if all(isinstance(term, Dot) for term in terms(step)) else [step]:
                 self.place(term, depth + 1, inline=self.uses[term] == 1)
         body = tuple(self.scopes.pop().body)
@@ -125,6 +131,13 @@ class _Sequencer:
         self.taken.add(name)
         self.scopes[depth].named.add(expr)
         return Let(name, expr)
+
+
+def _crowded(fold: Fold) -> bool:
+    """A scaled product needs registers for each step's sum too, so two large ones do not fit in one loop."""
+    step = fold.args[0]
+    scaled = any(isinstance(factor, Dot) and factor is not step for factor in terms(step, "mul"))
+    return scaled and math.prod(lane.size for lane in lanes(step)) >= 128 * 128
 
 
 def _hint(expr: Expr) -> str:

@@ -38,7 +38,7 @@ from moec.ir.tile import (
     TileKernel,
 )
 from moec.passes.coarse import separated, shifts
-from moec.passes.product import MATRIX_SIDE, masked, matrix_product, regrouped
+from moec.passes.product import MATRIX_SIDE, masked, matrix_product, quantized_run, regrouped
 
 RANKS = {Role.rows: 0, Role.whole: 1, Role.cols: 3, Role.depth: 4}
 
@@ -214,6 +214,9 @@ class _Scope:
         return self.memo[key]
 
     def reduction(self, node: Reduce) -> Expr:
+        run = quantized_run(node) if min(self.tiling.rows, self.tiling.cols) >= MATRIX_SIDE else None
+        if run and run != self.tiling.depth:  # an FP8 product takes one block of scales a step
+            return _Scope(self.schedule, replace(self.tiling, depth=run), self.cuts).reduction(node)
         axis, size, tiling = node.var, self.size(node.var), self.tiling
         start, stop = self.value(node.args[1]), self.value(node.args[2])
         step = Var(f"{axis.name}_start", I32) if axis.limit > size else None

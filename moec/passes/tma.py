@@ -14,6 +14,7 @@ from moec.ir.tile import (
     Dot,
     Fold,
     InRange,
+    Join,
     Lane,
     Part,
     Repeat,
@@ -87,7 +88,7 @@ def _boxed(operand: Expr, depth: Lane) -> Expr:
         return box
     if isinstance(operand, Load) or not reads_codes(operand):
         return operand
-    if isinstance(operand, Repeat) and operand.into is depth:
+    if isinstance(operand, Repeat | Join) and operand.into is depth and operand.var is not None:
         depth = operand.var
     return operand.with_args(tuple(_boxed(arg, depth) if reads_codes(arg) else arg for arg in operand.args))
 

@@ -140,7 +140,9 @@ def _sorted(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     width, depth = job.sides(stage)
     heavy = job.shape.backward and stage == "up"  # its epilogue reads the saved values, and stores three
     slices = (8, 4) if heavy else (4, 8) if job.shape.biased and sides == 1 else (1, 2)
-    if job.shape.dtype.size == 4:
+    if job.shape.packed and (job.shape.dtype.size == 2 or job.shape.product_depth):
+        yield from _packed(job, structure, stage, slices[0] if heavy else 1)
+    elif job.shape.dtype.size == 4:
         for cols, step in product(_sizes(16, 64, width), (16, 32)):
             if rows * cols * sides <= 64 * 64:
                 yield Tiling(rows, cols, step, stages=3, group=8)
@@ -154,6 +156,24 @@ def _sorted(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
         for cols, group, count in product(_sizes(128 // sides, 256 // sides, width), (8, 1), slices):
             options = _large(Tiling(rows, cols, 64, group=group, slices=count), sides)
             yield from (one for one in options if not heavy or not one.flatten)
+
+
+def _packed(job: Job, structure: Structure, stage: str, slices: int) -> Iterator[Tiling]:
+    """Weights pass through registers on their way to the matrix units, or else each step's sum does."""
+    shape, rows, sides = job.shape, structure.height, job.accumulators(stage)
+    (width, depth), run = job.sides(stage), shape.product_depth
+    widths = [run] if run and stage == "up" else _sizes(64, 128 if shape.fp8_products or slices > 1 else 256, width)
+    steps = [run] if run else _sizes(64, 256 if rows < 64 else 64, depth)
+    group = 8 if structure.family == "tile" or shape.shared or job.load > rows / 2 else 1
+    for cols, step, warps, stages, resident in product(widths, steps, (4, 8), (3, 4, 6), (0, 1, 2)):
+        threads = 32 * warps
+        sums, decoded = rows * cols * sides // threads, 0 if run else cols * sides * step // threads
+        # An epilogue that quantises holds a whole group of columns, of every expert in the launch.
+        crowded = shape.fp8_products and stage == "up" and rows >= 64 and warps < 8
+        fills = 16 * warps <= max(cols, 64, rows * bool(run)) or (shape.fp8_products and stage == "up" and rows >= 64)
+        limit = 64 if slices > 1 or (run and sides == 1) else 128
+        if fills and not crowded and sums <= limit and decoded <= 128 and sums + decoded <= 192:
+            yield Tiling(rows, cols, step, warps, stages, swap=rows < 64, resident=resident, group=group, slices=slices)
 
 
 def _large(tile: Tiling, sides: int) -> Iterator[Tiling]:
@@ -194,14 +214,21 @@ def _unsorted(job: Job, structure: Structure, stage: str) -> Iterator[Tiling]:
     for cols, depth, warps in product(_sizes(1, 32, width), _sizes(32, 8192, reach), (2, 4, 8)):
         elements, steps = across * cols * depth // (32 * warps), -(-reach // depth)
         smallest = (cols, depth) == (1, 32)
-        if not smallest and not 16 <= elements <= _STEP_ELEMENTS * (2 if steps == 1 else 1):
+        # Eight 4-bit codes share one running sum, and a thread needs 32 of them for a whole vector load.
+        words = max(job.shape.weight_bytes, job.shape.shared_weight_bytes) < 1
+        least, most = 16 * (4 if words else 2 if job.shape.packed else 1), _STEP_ELEMENTS * (1 + (steps == 1 or words))
+        if not smallest and not (least <= elements <= most and depth >= min(reach, 128) * job.shape.packed):
             continue
         tiling = Tiling(rows, cols, depth, warps, group=group)
         for option in (
             [tiling]
             if steps == 1
             else [
-                *(replace(tiling, unroll=min(steps, unroll)) for unroll in (1, 2, 4, 8) if unroll * elements <= 256),
+                *(
+                    replace(tiling, unroll=min(steps, unroll))
+                    for unroll in (1, 2, 4, 8)
+                    if unroll * elements <= 256 * (1 + words)
+                ),
                 *(replace(tiling, stages=stages) for stages in (3, 5) if stages <= steps + 1),
             ]
         ):

@@ -6,11 +6,13 @@ blocks, each as long as a block's chain of latencies. Registers and shared memor
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from math import ceil
 
 from moec.ir.schedule import Tiling, power_of_two
 from moec.passes.product import MATRIX_SIDE
 from moec.scheduling.job import Job, Structure
+from moec.scheduling.shape import Shape
 
 NEVER = float("inf")  # the tiling would spill, or not fit
 CLOCK = 1.7e9
@@ -35,8 +37,26 @@ FIT = {
     "run_bytes": 8.0,  # what starting a new run of addresses costs memory
     "repeat_share": 0.4,
     "risk_factor": 1.3,
+    "fp8_factor": 0.8,  # the time of FP8 products with a scale for each step, against bf16's
     "sharpness": 4.0,  # of the maximum over the three times
 }
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """What a weight costs. Instructions are counted in the kernels' SASS."""
+
+    size: float  # bytes
+    largest: float  # of any product in the launch
+    streamed: float = 2  # instructions, beside its multiplication, on the ordinary units
+    decoded: float = 0  # instructions on its way to a matrix unit
+    fp8: bool = False  # it is multiplied as it is
+
+    @staticmethod
+    def of(shape: Shape) -> _Weights:
+        size, fp8 = shape.weight_bytes, bool(shape.product_depth)
+        streamed, decoded = (2, 0) if size >= 2 else (3.5, 4.5 * (not fp8)) if size >= 1 else (3.5, 6.5)
+        return _Weights(size, max(size, shape.shared_weight_bytes), streamed, decoded, fp8)
 
 
 def _fit(name: str) -> float:
@@ -142,12 +162,12 @@ def _logits(job: Job, structure: Structure, tiling: Tiling) -> float:
 def _experts(job: Job, structure: Structure, stage: str, tiling: Tiling) -> float:
     shape, size, sides = job.shape, job.shape.dtype.size, job.accumulators(stage)
     width, depth = job.sides(stage)
-    shared, weights = shape.shared / shape.inner, width * depth * sides * size  # the shared expert counts as so many
+    kind = _Weights.of(shape)
+    shared, weights = shape.shared / shape.inner, width * depth * sides * kind.size  # it counts as so many experts
     outputs = 2 * shape.halves + 1 if shape.backward and stage == "up" else 1  # with the saved values that it reads
-    traffic = (shape.experts_hit(job.tokens) + shared) * weights + job.slots * (
-        outputs * width + depth * (stage == "down")
-    ) * size
-    traffic *= 1 + FIT["run_bytes"] / (min(tiling.depth, depth) * size)
+    traffic = (shape.experts_hit(job.tokens) + shared * shape.shared_weight_bytes / kind.size) * weights
+    traffic += job.slots * (outputs * width + depth * (stage == "down")) * size
+    traffic *= 1 + FIT["run_bytes"] / (min(tiling.depth, depth) * kind.size)
     columns, steps = ceil(width / tiling.cols), ceil(depth / tiling.depth / tiling.split)
     if structure.family == "decode":
         token_tiles, loaded = ceil(job.tokens / tiling.rows), tiling.cols * tiling.depth * sides
@@ -160,13 +180,13 @@ def _experts(job: Job, structure: Structure, stage: str, tiling: Tiling) -> floa
         # Slots that share an expert each load it. The cache serves the repeats while they are few.
         traffic += (job.slots - shape.experts_hit(job.tokens)) * weights * FIT["repeat_share"] * (job.tokens > 4)
         traffic += (token_tiles - 1) * shared * weights * FIT["repeat_share"]
-        return _streamed(job, tiling, blocks * columns, steps, loaded, held, start, traffic) + (
+        return _streamed(job, tiling, blocks * columns, steps, loaded, held, start, traffic, kind) + (
             _fit("choice") - start
         ) * (stage == "up")
     tiles = job.row_tiles(tiling.rows) + ceil(job.tokens / tiling.rows) * shared
     if tiling.group == 1 and 3 * weights > job.target.cache_bytes:
         traffic = max(traffic, tiles * weights)  # an expert's next row tile finds its weights gone from the cache
-    return _multiplied(job, tiling, tiles * columns, steps, tiling.cols * sides, outputs, traffic)
+    return _multiplied(job, tiling, tiles * columns, steps, tiling.cols * sides, outputs, traffic, kind)
 
 
 def _outer(job: Job, tiling: Tiling) -> float:
@@ -178,31 +198,59 @@ def _outer(job: Job, tiling: Tiling) -> float:
 
 
 def _streamed(
-    job: Job, tiling: Tiling, blocks: float, steps: int, loaded: int, held: int, start: float, traffic: float
+    job: Job,
+    tiling: Tiling,
+    blocks: float,
+    steps: int,
+    loaded: int,
+    held: int,
+    start: float,
+    traffic: float,
+    kind: _Weights | None = None,
 ) -> float:
     """A product with few rows, on the ordinary units. A step loads `loaded` weights into `held` running sums."""
     threads, size = 32 * tiling.warps, job.shape.dtype.size
     inputs = held / tiling.cols  # loaded again by each block of columns
-    registers = 32 + (held * (steps > 1) + (loaded + inputs) * tiling.unroll * size / 4 + held / 4) / threads
-    resident = _resident(job, tiling, registers, (loaded + inputs) * size * (tiling.stages - 1))
+    kind = kind or _Weights(size, size)
+    step, sums = loaded * kind.largest + inputs * size, held / (2 if kind.largest < 1 else 1)
+    registers = 32 + (sums * (steps > 1) + step * tiling.unroll / 4 + held / 4) / threads
+    resident = _resident(job, tiling, registers, step * (tiling.stages - 1))
     latency = start + ceil(steps / max(tiling.unroll, tiling.stages - 1)) * _fit("memory_trip") + 2 * _fit("cache_trip")
-    cache = (loaded + inputs) * size / FIT["cache_gb_per_sm"] / 1e9
-    busy = steps * max((2 * loaded + held + inputs) / 128 / CLOCK, cache) + _fit("block")
+    cache = (loaded * kind.size + inputs * size) / FIT["cache_gb_per_sm"] / 1e9
+    busy = steps * max((kind.streamed * loaded + held + inputs * (10 if kind.fp8 else 1)) / 128 / CLOCK, cache) + _fit(
+        "block"
+    )
     return _launch(job, blocks, resident, latency, busy, traffic) if resident else NEVER
 
 
-def _multiplied(job: Job, tiling: Tiling, blocks: float, steps: int, width: int, outputs: int, traffic: float) -> float:
+def _multiplied(
+    job: Job,
+    tiling: Tiling,
+    blocks: float,
+    steps: int,
+    width: int,
+    outputs: int,
+    traffic: float,
+    kind: _Weights | None = None,
+) -> float:
     """A product on the matrix units, `width` wide, whose epilogue moves `outputs` values for each column."""
     target, size, threads = job.target, job.shape.dtype.size, 32 * tiling.warps
-    step, piece = (tiling.rows + width) * tiling.depth * size, tiling.rows * tiling.cols // tiling.slices
+    kind = kind or _Weights(size, size)
+    inputs, piece = tiling.rows * (1 if kind.fp8 else size), tiling.rows * tiling.cols // tiling.slices
+    step, room = ((inputs + width * each) * tiling.depth for each in (kind.size, kind.largest))
+    if job.shape.fp8_products and kind.decoded:  # the shared expert's FP8 product has tiles of its own
+        room = max(room, (tiling.rows + 256) * 128)
     staging = piece * size * min(outputs, 3) if tiling.box_store else min(piece * size, 32768)
-    shared = step * tiling.stages + staging if tiling.flatten else max(step * tiling.stages, staging)
-    registers = 40 + (tiling.rows * width + piece * max(0, outputs - 1)) / threads
+    decoded = width * tiling.depth * bool(kind.decoded)
+    ring = room * tiling.stages + decoded
+    shared = ring + staging if tiling.flatten else max(ring, staging)
+    registers = 40 + (tiling.rows * width + piece * (max(0, outputs - 1) + kind.fp8) + decoded * 0.9) / threads
     # An epilogue near the limit spills for some activations, so only measurement may choose it.
     risk = FIT["risk_factor"] if registers > 240 or (outputs > 1 and tiling.resident) else 1
     resident = _resident(job, tiling, min(registers, 240) if registers < 300 else registers, shared + 64)
-    rate = target.flops / target.processors / (1 if size == 2 else 16)
+    rate = target.flops / target.processors / (FIT["fp8_factor"] if kind.fp8 else 1 if size == 2 else 16)
     multiply = 2 * max(tiling.rows, 32) * width * tiling.depth / rate * (1 if width >= 256 else FIT["narrow_factor"])
+    multiply += kind.decoded * decoded / 128 / CLOCK
     busy = max(multiply, step / FIT["cache_gb_per_sm"] / 1e9) * (1 if tiling.stages > 3 else FIT["shallow_factor"])
     stores = (
         tiling.rows

@@ -47,7 +47,19 @@ class Shape:
     @property
     def weight_bytes(self) -> float:
         """For each of a routed expert's weights."""
-        return FORMATS[self.weights].bytes if self.weights in FORMATS else self.dtype.size
+        return self._bytes(self.weights)
+
+    @property
+    def shared_weight_bytes(self) -> float:
+        return self._bytes(self.shared_weights if self.shared else self.weights)
+
+    @property
+    def product_depth(self) -> int:
+        """How deep the routed experts' FP8 products run between scales; 0 if they have none."""
+        return (FORMATS[self.weights].block[1] or 128) if self.fp8_products and "fp8" in self.weights else 0
+
+    def _bytes(self, form: str) -> float:
+        return FORMATS[form].bytes if form in FORMATS else self.dtype.size
 
     def experts_hit(self, tokens: int) -> float:
         """How many experts get a row, on average, under uniform routing."""

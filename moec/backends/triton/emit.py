@@ -173,8 +173,10 @@ class _Emitter:
                 self.line(f"{name} = {tensor.text}")
             return tensor.shape
         # A scaled product is summed the way round that the matrix unit gives it.
-        scaled = [self.named[dot] for dot in terms(term, "mul") if isinstance(dot, t.Dot) and dot in self.named]
-        order = tuple(scaled[0].lanes) if scaled else lanes(term)
+        order = lanes(term)
+        for dot in (factor for factor in terms(term, "mul") if isinstance(factor, t.Dot)):
+            self.let(f"{name}_step", dot)
+            order = tuple(self.named[dot].lanes)
         text = self.text(term, order)
         self.line(f"{name} += {text}" if fold.op == "add" else f"{name} = {_FUNCTIONS[fold.op].format(name, text)}")
         return _apart(order)
@@ -234,6 +236,8 @@ class _Emitter:
                 text = f"{_ACROSS[value.op]}({self.text(value.args[0], inner)}, {inner.index(value.var)})"
             case t.Part():
                 return self.part(value, name)
+            case t.Join():
+                return self.join(value)
             case t.Repeat():
                 return self.repeat(value)
             case _:
@@ -267,6 +271,17 @@ class _Emitter:
             self.line(f"{name}_split = tl.split({source.arranged((*rest, (pair,)))})")
             self.splits[key] = _Tensor(f"{name}_split", rest)
         return _Tensor(f"{self.splits[key].text}[{part.index}]", self.splits[key].shape)
+
+    def join(self, join: t.Join) -> _Tensor:
+        order, turn = lanes(*join.args), join.into.replace(name="turn", size=len(join.args))
+        texts = [self.text(arg, order) for arg in join.args]
+        while len(texts) > 1:
+            texts = [f"tl.join({a}, {b})" for a, b in zip(texts, texts[len(texts) // 2 :], strict=False)]
+        apart = _apart((*order, turn))
+        own = (turn,) if join.var is None else (join.var, turn)
+        shape = tuple(own if lane is join.into else (lane,) for lane in lanes(join))
+        whole = _Tensor(f"tl.reshape({texts[0]}, {_sizes(apart)})", apart)
+        return _Tensor(whole.arranged(shape), _apart(lanes(join)))
 
     def repeat(self, repeat: t.Repeat) -> _Tensor:
         order, copies = lanes(repeat), Lane("copies", repeat.var.dtype, repeat.into.size // repeat.var.size, 0)
