@@ -1,14 +1,17 @@
 """Time a whole layer on this CPU, with cold weights, beside transformers, prepacked oneDNN and the floor.
 
 python -m bench.cpu [--layers 1024x512x32x8] [--tokens 1 512] [--dtypes bfloat16 float32] [--threads N]
+python -m bench.cpu --weights mxfp4 int4 fp8 [--tokens 1 2 4]
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -20,6 +23,10 @@ from moec.benchmark import peers
 from moec.benchmark.measure import Benchmark
 from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
 from moec.benchmark.result import Rates, Result, Row
+from moec.ir.formats import FORMATS
+from moec.runtime.check import compare
+from moec.tuning.timing import Timer
+from moec.tuning.workload import Weights, Workload
 
 LAYERS = ("2048x1024x64x8", "1024x512x32x8")  # H, I, E, k. The second is Granite 3.1 1B.
 TOKENS = (1, 2, 4, 8, 16, 512)
@@ -98,6 +105,37 @@ def line(result: Result, rates: Rates) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def formats(
+    spec: moec.LayerSpec, names: list[str], dtype: torch.dtype, counts: list[int], seconds: float
+) -> Iterator[str]:
+    """For each token count, cells for moec's own time with each format's weights, and its lead over `dtype`'s."""
+    ops = {moec.compile(spec.quantized(name), "cpu"): Weights() for name in ("model", *names)}
+    timer = Timer("cpu")
+    for tokens in counts:
+        samplers = []
+        for op, weights in ops.items():
+            calls = Workload(op, tokens, dtype, "cpu", weights=weights).calls
+            if not (found := compare(op, calls[0])).passed:
+                raise SystemExit(f"wrong result: {found}")
+            samplers.append(timer.prepare(lambda call, op=op: op(**call), calls))
+        start = time.perf_counter()
+        timer.compare(samplers, 1)
+        rounds = max(5, int(seconds / (time.perf_counter() - start)))
+        plain, *packed = map(statistics.median, timer.compare(samplers, rounds))
+        yield " | ".join(
+            [str(tokens), f"{plain * 1e3:.2f}", *(f"{one * 1e3:.2f} ({plain / one:.2f}×)" for one in packed)]
+        )
+
+
+def spec_of(layer: str) -> moec.LayerSpec:
+    hidden, intermediate, experts, top_k = map(int, layer.split("x"))
+    return moec.LayerSpec(hidden=hidden, intermediate=intermediate, experts=experts, top_k=top_k)
+
+
+def header(heads: list[str]) -> str:
+    return f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", nargs="+", default=LAYERS, metavar="HxIxExK")
@@ -106,20 +144,27 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=3.0, help="of samples for each row, which takes at least five")
     parser.add_argument("--peers", nargs="+", default=["transformers"], help="as `moec bench` names them")
+    parser.add_argument("--weights", nargs="+", choices=FORMATS, help="time these beside moec's own unpacked weights")
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
+    if args.weights:
+        print(f"Form {chosen_form().name}, {args.threads} threads. Median milliseconds, measured.\n")
+        print(header(["Layer", "dtype", "T", "Unpacked", *args.weights]))
+        for layer, dtype in itertools.product(args.layers, args.dtypes):
+            for cells in formats(spec_of(layer), args.weights, getattr(torch, dtype), args.tokens, args.seconds):
+                print(f"| {layer} | {dtype} | {cells} |", flush=True)
+        return
     rivals = [*peers.select(args.peers), peers.Peer("oneDNN", "layer", "torch", onednn)]
     rates = best_rates()
     print(f"Form {chosen_form().name}. Measured: {rates.bandwidth / 1e9:.1f} GB/s, {rates.flops / 1e9:.0f} GFLOP/s.")
     print("Median milliseconds, measured. The floor is predicted from those two rates.\n")
     sides = [peer.name.removeprefix("transformers-") for peer in rivals]
     heads = ["Layer", "dtype", "T", "moec", *sides, "Floor", "moec's spread", "Over transformers' best"]
-    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    print(header(heads))
     notes: set[str] = set()
     for layer in args.layers:
-        hidden, intermediate, experts, top_k = map(int, layer.split("x"))
-        op = moec.compile(moec.LayerSpec(hidden=hidden, intermediate=intermediate, experts=experts, top_k=top_k), "cpu")
+        op = moec.compile(spec_of(layer), "cpu")
         for dtype in args.dtypes:
             benchmark = Benchmark(layer, op, rivals, getattr(torch, dtype), torch.device("cpu"), args.seconds)
             for tokens in args.tokens:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
@@ -31,6 +31,14 @@ def type_of(value: Value) -> str:
 
 def load(memory: Memory, at: Value, width: int = 1, stride: int = 1) -> Value:
     return tirx.BufferLoad(memory, [_span(at, width, stride)])
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    return tirx.Shuffle(list(vectors), list(range(sum(DataType(type_of(vector)).lanes for vector in vectors))))
+
+
+def constants(numbers: Sequence[float], dtype: str) -> Value:
+    return joined([tirx.const(number, dtype) for number in numbers])
 
 
 def _span(at: Value, width: int, stride: int = 1) -> Value:
@@ -65,6 +73,13 @@ class Code:
         if (name, dtype, size) not in self.temporaries:
             self.temporaries[name, dtype, size] = self._on_heap(name, dtype, size)
         return self.temporaries[name, dtype, size]
+
+    def table(self, name: str, numbers: Sequence[float]) -> Memory:
+        """An fp32 array that is filled once, as the function starts."""
+        if (name, "float32", len(numbers)) not in self.temporaries:
+            memory = self.temporaries[name, "float32", len(numbers)] = self.array(name, "float32", len(numbers))
+            self.arrays.append(tirx.BufferStore(memory, constants(numbers, "float32"), [_span(0, len(numbers))]))
+        return self.temporaries[name, "float32", len(numbers)]
 
     def view(self, name: str, dtype: str, address: Value) -> Memory:
         """The caller's memory. TVM assumes no more than its elements' alignment."""

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
+import torch
 from tvm import tirx
 
-from moec.backends.tvm.code import Code, Memory, Value, load
+from moec.backends.tvm.code import Code, Memory, Value, constants, index, joined, load
 from moec.backends.tvm.forms import Form
 from moec.backends.tvm.scalars import evaluated, parted, spread
 from moec.ir.dtype import I32
-from moec.ir.expr import Var
-from moec.ir.formats import FORMATS
+from moec.ir.expr import ZERO, Var
+from moec.ir.formats import FORMATS, Format
+from moec.ir.interpret import scalar
 from moec.ir.kernel import Buffer, Packed
 
 RUN = 32  # weights. Every format's blocks are whole runs
 _TABLE = 16  # bytes that a byte shuffle picks from
+
+
+@functools.cache
+def _table(form: Format) -> torch.Tensor:
+    """The value at each position of each byte. A GPU's expression for it may take a CPU through slow subnormals."""
+    byte, position = Var("byte", form.dtype), Var("position", I32)
+    every = {
+        byte: torch.arange(256, device="cpu").byte()[:, None],
+        position: torch.arange(form.per_byte, device="cpu").int(),
+    }
+    return scalar(form.value(byte, position), every, None)
 
 
 def _repeated(vector: Value, size: int, times: int) -> Value:
@@ -63,22 +77,20 @@ class Matrix:
         given = load(self.scales, self.scale_at(row, column), count, self.scale_strides[1])
         return _repeated(evaluated(self.code, self.format.scale(stored), {stored: given}, count), count, width // count)
 
-    def value_of(self, codes: Value, positions: Value, width: int) -> Value:
-        byte, position = Var("byte", self.format.dtype), Var("position", I32)
-        return evaluated(self.code, self.format.value(byte, position), {byte: codes, position: positions}, width)
-
     def values(self, row: Value, column: Value, width: int) -> Value:
         """Neighbouring codes' values, with no scale. More than one start a byte."""
-        per_byte = self.format.per_byte
+        form, per_byte = self.format, self.format.per_byte
+        if per_byte == 1:
+            given = {Var("byte", form.dtype): self.bytes(row, column, width)}
+            return evaluated(self.code, form.value(*given, ZERO), given, width)
+        table = self.code.table(form.name, _table(form).flatten().tolist())
+        places = [index(self.bytes(row, column + first, 1)) * per_byte for first in range(0, width, per_byte)]
         if width == 1:
-            position = tirx.Cast("int32", (self.column + column) & per_byte - 1)
-            return self.value_of(self.bytes(row, column, 1), position, 1)
-        codes = _repeated(self.bytes(row, column, width // per_byte), width // per_byte, per_byte)
-        return self.value_of(codes, tirx.Ramp(0, 1, width) & per_byte - 1, width)
+            return load(table, places[0] + ((self.column + column) & per_byte - 1))
+        return joined([load(table, place, per_byte) for place in places])
 
-    def weights(self, row: Value, column: Value, width: int) -> Value:
-        """Neighbours in one block."""
-        return tirx.Mul(self.values(row, column, width), self.scale(row, column, 1, width))
+    def weight(self, row: Value, column: Value) -> Value:
+        return tirx.Mul(self.values(row, column, 1), self.scale(row, column, 1, 1))
 
 
 class Spans:
@@ -105,7 +117,12 @@ class Spans:
         raise NotImplementedError
 
     def scales(self, row: Value, column: Value) -> Value:
-        return self.matrix.scale(row, column, max(1, self.span // self.matrix.block[1]), self.width)
+        return self.matrix.scale(row, column, max(1, self.span // max(RUN, self.matrix.block[1])), self.width)
+
+    def weights(self, row: Value, column: Value) -> list[Value]:
+        """`floats`, scaled."""
+        scales = self.matrix.code.let("scales", self.scales(row, column))
+        return [tirx.Mul(vector, scales) for vector in self.floats(row, column)]
 
 
 class _Nibbles(Spans):
@@ -113,10 +130,9 @@ class _Nibbles(Spans):
 
     def __init__(self, matrix: Matrix, width: int) -> None:
         self.matrix, self.width, self.span, size = matrix, width, 8 * width, 4 * width
-        # LLVM folds these into constants: the low and the high byte of each code's value.
-        codes = tirx.Cast(f"uint8x{size}", tirx.Ramp(0, 1, size) & _TABLE - 1)
-        bits = tirx.reinterpret(f"int32x{size}", matrix.value_of(codes, spread(tirx.const(0, "int32"), size), size))
-        self.tables = [matrix.code.let("table", tirx.Cast(f"uint8x{size}", bits >> shift)) for shift in (16, 24)]
+        bits = _table(matrix.format)[:_TABLE, 0].view(torch.int32).repeat(size // _TABLE)
+        assert not (bits & 0xFFFF).any()
+        self.tables = [constants((bits >> shift & 0xFF).tolist(), "uint8") for shift in (16, 24)]
         # A shuffle is cheap if it keeps each byte within its 16.
         self.halves = [[at for at in range(size) if at % _TABLE // (_TABLE // 2) == half] for half in (0, 1)]
         vectors = [[2 * at + nibble for at in half] for nibble in (0, 1) for half in self.halves]
@@ -131,8 +147,8 @@ class _Nibbles(Spans):
                 code.let("byte", tirx.call_pure_extern(f"uint8x{size}", "look_up", t, nibbles)) for t in self.tables
             ]
             for half in self.halves:
-                joined = tirx.Shuffle(found, [byte for at in half for byte in (at, size + at)])
-                vectors.append(code.let("pairs", tirx.reinterpret(f"uint16x{size // 2}", joined)))
+                pairs = tirx.Shuffle(found, [byte for at in half for byte in (at, size + at)])
+                vectors.append(code.let("pairs", tirx.reinterpret(f"uint16x{size // 2}", pairs)))
         return vectors
 
     def floats(self, row: Value, column: Value) -> list[Value]:

@@ -278,7 +278,7 @@ class _Emitter:
             weight = self.code.array("weight", "float32", 1)
             self.code.store(weight, 0, tirx.const(0, "float32"))
             with self.code.when(self.value(value.guard)), self.scope():
-                self.code.store(weight, 0, self.matrix(value).weights(index(0), index(0), 1))
+                self.code.store(weight, 0, self.matrix(value).weight(index(0), index(0)))
             return load(weight, 0)
         if isinstance(value, Load):
             stored = load(self.memories[value.buffer], self.offset(value))

@@ -107,8 +107,7 @@ class _AlongDepth(AlongDepth):
     def scaled(self, column: Value, at: Value) -> list[Value]:
         at = self.code.let("at", self.span_at(at))
         self.fetch(column + GROUP, at, 0)
-        scales = self.code.let("scales", self.spans.scales(column, at))
-        vectors = [tirx.Mul(vector, scales) for vector in self.spans.floats(column, at)]
+        vectors = self.spans.weights(column, at)
         if not self.paired:
             return vectors
         twos = zip(vectors[::2], vectors[1::2], strict=True)
@@ -118,7 +117,7 @@ class _AlongDepth(AlongDepth):
 class _AlongColumns(AlongColumns):
     def __init__(self, matrix: Matrix, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value):
         super().__init__(code, form, left, right, out, at)
-        self.matrix = matrix
+        self.matrix, self.spans = matrix, spans_of(matrix, form)
         self.transposed = right.spacing == 1 and right.stride == matrix.columns
 
     def stream(self, together: int) -> None:
@@ -129,23 +128,18 @@ class _AlongColumns(AlongColumns):
         return [column * across + depth * along for across, along in zip(*moves, strict=True)]
 
     def element(self, column: Value, depth: Value) -> Value:
-        return self.matrix.weights(*self.corner(column, self.first + depth), 1)
+        return self.matrix.weight(*self.corner(column, self.first + depth))
 
     def fill(self, depth: Value, first: Value) -> None:
-        code, matrix = self.code, self.matrix
-        if self.transposed:
-            runs = code.let(
-                "runs",
-                tirx.Select(tirx.EQ(matrix.column & RUN - 1, index(0)), quotient(self.right.count, RUN), index(0)),
-            )
-            with code.loop("run", runs) as run:
-                code.store(
-                    self.panel,
-                    depth * self.out_row + run * RUN,
-                    matrix.weights(self.first + depth, run * RUN, RUN),
-                    RUN,
-                )
-            first = runs * RUN
+        code, spans, span = self.code, self.spans, self.spans.span
+        if self.transposed and self.right.most >= span:
+            aligned = tirx.EQ(self.matrix.column & span - 1, index(0))
+            whole = code.let("whole", tirx.Select(aligned, quotient(self.right.count, span), index(0)))
+            with code.loop("span", whole) as number:
+                vectors = spans.weights(self.first + depth, number * span)
+                in_order = tirx.Shuffle(vectors, [spans.order.index(weight) for weight in range(span)])
+                code.store(self.panel, depth * self.out_row + number * span, in_order, span)
+            first = whole * span
         super().fill(depth, first)
 
     def prefetch(self, depth: Value) -> None:
