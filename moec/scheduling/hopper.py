@@ -169,10 +169,10 @@ def _packed(job: Job, structure: Structure, stage: str, slices: int) -> Iterator
         threads = 32 * warps
         sums, decoded = rows * cols * sides // threads, 0 if run else cols * sides * step // threads
         # An epilogue that quantises holds a whole group of columns, of every expert in the launch.
-        crowded = shape.fp8_products and stage == "up" and rows >= 64 and warps < 8
-        fills = 16 * warps <= max(cols, 64, rows * bool(run)) or (shape.fp8_products and stage == "up" and rows >= 64)
+        needs_eight = rows >= (64 if shape.fp8_products and stage == "up" else 128)
+        fits = warps == 8 if needs_eight else 16 * warps <= max(cols, 64)
         limit = 64 if slices > 1 or (run and sides == 1) else 128
-        if fills and not crowded and sums <= limit and decoded <= 128 and sums + decoded <= 192:
+        if fits and sums <= limit and decoded <= 128 and sums + decoded <= 192:
             yield Tiling(rows, cols, step, warps, stages, swap=rows < 64, resident=resident, group=group, slices=slices)
 
 
