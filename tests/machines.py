@@ -48,7 +48,7 @@ class Machine:
     def module(self, spec, dtype=torch.bfloat16, **options):
         return moec.MoE(spec, self.device, dtype, self.target, self.backend, simulate=self.simulate, **options)
 
-    def inputs(self, op, tokens, dtype=torch.bfloat16, entry="forward", given=(), seed=0):
+    def inputs(self, op, tokens, dtype=torch.bfloat16, entry="forward", given=None, seed=0):
         """Random tensors, with the same values on every machine."""
         return self.move(random_inputs(op.definition.graph(entry, given), tokens, dtype, seed=seed))
 

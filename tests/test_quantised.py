@@ -191,7 +191,7 @@ def audited(name, tokens, target="h100", backward=False):
     definition = Definition(moec.LayerSpec.load(name))
     entry = full_backward(definition.graph(), BF16) if backward else "forward"
     plan = definition.plan(entry, usual_layouts(definition.graph(entry), BF16), load_target(target), tokens)
-    return {kernel.name: kernel.facts for kernel in plan.executable.report(tokens)}
+    return {kernel.name.removeprefix("moec_"): kernel.facts for kernel in plan.executable.report(tokens)}
 
 
 SWEEP = [
