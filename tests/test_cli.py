@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from moec.backends.libcuda import driver_release
 from moec.cli import common, main
 from moec.ir.parse import parse_graph
 from moec.ir.schedule import FAMILIES
@@ -49,6 +50,11 @@ def test_help_imports_nothing_slow():
 def test_compiling_for_a_named_gpu_needs_no_torch():
     found = imports_of("compile", "deepseek-v3", "--target", "h200", "--tokens", 1)
     assert "moec.passes.pipeline" in found and "torch" not in found
+
+
+@pytest.mark.skipif(driver_release() is not None, reason="a machine with a CUDA driver has to ask torch for its GPU")
+def test_nor_does_finding_that_there_is_no_gpu():
+    assert "torch" not in imports_of("compile", "deepseek-v3", "--tokens", 1)
 
 
 def test_no_arguments_lists_the_commands(moec):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -135,7 +136,12 @@ def load_dtype(name: str) -> DType:
 
 
 def local_gpu() -> Target | None:
-    """The target of this machine's current GPU, if it has one that moec serves. This imports torch."""
+    """The target of this machine's current GPU, if it has one that moec serves."""
+    from moec.backends.libcuda import driver_release
+
+    if "torch" not in sys.modules and driver_release() is None:
+        return None  # which spares importing torch, the slowest part of `moec compile`
+
     import torch
 
     from moec.runtime.devices import resolve_target

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from enum import StrEnum
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,12 +24,12 @@ class DType(StrEnum):
     bfloat16 = "bf16"
     float32 = "f32"
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes in one element."""
         return max(1, int(self.value.lstrip("bfiu")) // 8)
 
-    @property
+    @cached_property
     def floating(self) -> builtins.bool:
         return "f" in self.value
 
@@ -50,6 +51,7 @@ class DType(StrEnum):
 BOOL, U8, I16, I32, I64, F8, F16, BF16, F32 = DType
 
 
+@cache
 def promote(a: DType, b: DType) -> DType:
     """The narrowest type that holds both."""
     return F32 if {a, b} == {F16, BF16} else max(a, b, key=list(DType).index)

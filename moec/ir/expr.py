@@ -310,22 +310,26 @@ def terms(expr: Expr, op: str = "add") -> list[Expr]:
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct node, operands before their users."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, done = stack.pop()
-        if done:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+    users: list[Expr] = []
+    unvisited = [iter(roots)]  # of the roots, and then of each user's operands
+    while unvisited:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                users.append(node)
+                unvisited.append(iter(node.args))
+                break
+        else:
+            unvisited.pop()
+            if users:
+                yield users.pop()
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Rebuild bottom-up, replacing each node for which `rule` gives an expression."""
     new: dict[Expr, Expr] = {}
     for node in walk(root):
-        rebuilt = node.with_args(tuple(new[arg] for arg in node.args))
+        rebuilt = node.with_args(tuple([new[arg] for arg in node.args]))
         replacement = rule(rebuilt)
         new[node] = rebuilt if replacement is None else replacement
     return new[root]

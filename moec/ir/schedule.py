@@ -24,8 +24,9 @@ def _require(holds: bool, name: str, value: object, wanted: str) -> None:
 
 def _check_count(name: str, value: int, default: int, most: int) -> None:
     least = min(default, 1)
-    _require(type(value) is int and least <= value <= most, name, value, f"a whole number from {least} to {most}")
-    _require(name not in _POWERS_OF_TWO or value == power_of_two(value), name, value, "a power of two")
+    if type(value) is not int or not least <= value <= most:
+        _require(False, name, value, f"a whole number from {least} to {most}")
+    _require(name not in _POWERS_OF_TWO or value.bit_count() == 1, name, value, "a power of two")
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,14 @@ class Tiling:
     pingpong: bool = False  # TVM's two consumer warpgroups take whole tiles in turn
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if isinstance(field.default, bool):
-                _require(isinstance(value, bool), field.name, value, "true or false")
+        for name, value in vars(self).items():
+            default = getattr(Tiling, name)
+            if value is default:  # the cost model makes thousands of tilings for each bucket
+                continue
+            if isinstance(default, bool):
+                _require(isinstance(value, bool), name, value, "true or false")
             else:
-                _check_count(field.name, value, field.default, _MOST.get(field.name, 2**14))  # type: ignore[arg-type]
+                _check_count(name, value, default, _MOST.get(name, 2**14))
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from moec.errors import IRError
@@ -56,7 +57,7 @@ def _program(program: Program[Any]) -> None:
     ready = set(program.inputs)
     for kernel in program.kernels:
         try:
-            written = _kernel(kernel, ready) if isinstance(kernel, Kernel) else _tile_kernel(kernel, ready)
+            written = _kernel(kernel, ready) if isinstance(kernel, Kernel) else _tile_kernel(kernel, frozenset(ready))
             # Two stacked values are written a half at a time.
             again = {one for one in written & ready if one.kind == "input" or const(2) not in one.shape[:2]}
             _check(not again, f"it overwrites {_names(again)}")
@@ -113,7 +114,8 @@ def _index(load: Load) -> None:
     _check(load.guard.dtype == BOOL and not any(i.dtype.floating for i in load.index), f"{name} has a mistyped index")
 
 
-def _tile_kernel(kernel: t.TileKernel, ready: set[Buffer]) -> set[Buffer]:
+@lru_cache(64)  # most passes leave most kernels as they were
+def _tile_kernel(kernel: t.TileKernel, ready: frozenset[Buffer]) -> set[Buffer]:
     _scoped((kernel.grid,), {TOKENS})
     _body(kernel.body, {TOKENS, t.BLOCK, t.BLOCKS})
     written = kernel.writes()
