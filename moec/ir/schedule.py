@@ -48,6 +48,7 @@ class Tiling:
     box_store: bool = False  # an epilogue stores, and reads, through TMA
     tvm: bool = False  # on a GPU, the kernel that this stage begins is TVM's and not Triton's
     pingpong: bool = False  # TVM's two consumer warpgroups take whole tiles in turn
+    stagger: int = 0  # or else share each tile, with the first this many depth steps ahead, to overlap their epilogues
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -12,6 +12,7 @@ from moec.ir.expr import Expr, Var
 from moec.ir.tile import Box, If, Instruction, Lane
 
 WARP_BITS, GROUP_THREADS = 5, 128
+SECOND_GROUP = 7  # the bit of a thread's number that tells two warpgroups apart
 MATRIX_ROWS, WARP_ROWS, MATRIX_DEPTH, MOST_MATRIX_COLUMNS = 64, 16, 16, 256
 SWIZZLE_BYTES, SWIZZLE_PERIOD = 128, 1024
 
@@ -41,10 +42,12 @@ class Role(If):
     first: int  # thread
     threads: int
     teams: int = 1
+    lead: int = 0  # slots that its first warpgroup takes of each product before the second begins
     registers: int = 0  # for each thread, once they have been shared out anew
 
     def header(self, condition: str) -> str:
-        facts = f" teams {self.teams}" * (self.teams > 1) + f" registers {self.registers}" * bool(self.registers)
+        facts = f" teams {self.teams}" * (self.teams > 1) + f" lead {self.lead}" * bool(self.lead)
+        facts += f" registers {self.registers}" * bool(self.registers)
         return f"{self.name} threads [{self.first}, {self.first + self.threads}){facts}"
 
 
@@ -137,7 +140,7 @@ class Fragment(Var):
     def layout(self, threads: int) -> dict[Lane, Bits]:
         """Where the PTX manual puts each element. A second warpgroup takes every other 64 rows."""
         found: dict[Lane, Bits] = {}
-        second = 7 if threads > GROUP_THREADS else None
+        second = SECOND_GROUP if threads > GROUP_THREADS else None
         for side, places in ((self.rows, [2, 3, 4, None, 5, 6, second]), (self.cols, [None, 0, 1])):
             bits = iter(places)
             found |= {lane: tuple(next(bits, None) for _ in range(bit_count(lane.size))) for lane in reversed(side)}
@@ -152,10 +155,11 @@ class Multiply(Instruction):
     products: tuple[tuple[Fragment, Tile, Tile], ...]
     dtype: DType
     fenced: bool  # cp.async wrote a tile, and wgmma reads through another proxy
+    rows: Expr | None  # how many of the rows are kept, where that may be few
 
     @property
     def operands(self) -> tuple[Expr, ...]:
-        return (self.steps,)
+        return (self.steps,) if self.rows is None else (self.steps, self.rows)
 
     @property
     def fragments(self) -> list[Fragment]:
@@ -163,4 +167,5 @@ class Multiply(Instruction):
 
     def lines(self, value: Callable[[Expr], str], place: Callable[[Expr], str]) -> list[str]:
         steps = [f"  %{fragment.name} += wgmma({a}, {b})" for fragment, a, b in self.products]
-        return [f"ring consume {value(self.steps)} slots{' fenced' * self.fenced} {{", *steps, "}"]
+        facts = " fenced" * self.fenced + ("" if self.rows is None else f" for {value(self.rows)} rows")
+        return [f"ring consume {value(self.steps)} slots{facts} {{", *steps, "}"]

@@ -71,7 +71,7 @@ class _Splitter:
                         key = (node.var, node.step, node.args[1:], dots_of(node)[0].args[0].dtype)
                         alike.setdefault(key, []).append(node)
                 for folds in alike.values():
-                    fill, multiply = self.pipeline(folds, done, loops)
+                    fill, multiply = self.pipeline(folds, done, loops, _rows_kept(folds, body[position:]))
                     producer.append(fill)
                     # Where a tile goes is read before its products and used after them, which hides the wait.
                     early = [node for node in walk(*item.place.args) if isinstance(node, Flat) and not lanes(node)]
@@ -83,7 +83,9 @@ class _Splitter:
             consumer.append(item)
         return tuple(producer), tuple(consumer)
 
-    def pipeline(self, folds: list[Fold], done: dict[Expr, Expr], loops: tuple[Var, ...]) -> tuple[For, Multiply]:
+    def pipeline(
+        self, folds: list[Fold], done: dict[Expr, Expr], loops: tuple[Var, ...], rows: Expr | None
+    ) -> tuple[For, Multiply]:
         copies: dict[Expr, tuple[Tile, str, Expr]] = {}
         products, offset = [], 0
         for fold in folds:
@@ -98,7 +100,7 @@ class _Splitter:
         steps = cdiv(maximum(stop - start, 0), first.step)
         return (
             For(first.var, start, stop, const(first.step), (Fill(tuple(copies.values())),)),
-            Multiply(steps, tuple(products), dots_of(first)[0].args[0].dtype, fenced),
+            Multiply(steps, tuple(products), dots_of(first)[0].args[0].dtype, fenced, rows),
         )
 
     def copy(self, operand: Expr, depth: Lane, offset: int) -> tuple[Tile, str, Expr]:
@@ -110,8 +112,16 @@ class _Splitter:
         return tile, "cp.async" if whole else "store", operand
 
 
+def _rows_kept(folds: list[Fold], body: Body) -> Expr | None:
+    """Where all that follows is one staged store of these products, the rows that its window does not cut off."""
+    match body:
+        case (Store(place=Box() as box),) if all(box.spans[-2] == sides_of(dots_of(fold)[0])[0] for fold in folds):
+            return box.window.shape[-2] - box.args[-2]
+    return None
+
+
 def alternate_tiles(program: Program[TileKernel]) -> Program[TileKernel]:
-    """Ping-pong: each consumer warpgroup takes whole tiles, so that one's epilogue runs beside the other's products."""
+    """Run one consumer warpgroup's epilogue beside the other's products: by whole tiles in turn, or by a lead."""
 
     def turns(loop: Statement) -> For | None:
         if not isinstance(loop, For) or not loop.persistent:
@@ -123,14 +133,12 @@ def alternate_tiles(program: Program[TileKernel]) -> Program[TileKernel]:
 
     def change(kernel: TileKernel) -> Body:
         consumer = kernel.body[-1]
-        if not (kernel.tiling.pingpong and isinstance(consumer, Role) and consumer.threads > GROUP_THREADS):
+        if not (isinstance(consumer, Role) and consumer.threads > GROUP_THREADS):
             return kernel.body
         loops = tuple(filter(None, map(turns, consumer.body)))
-        return (
-            (kernel.body[0], replace(consumer, body=loops, teams=2))
-            if len(loops) == len(consumer.body)
-            else kernel.body
-        )
+        if kernel.tiling.pingpong and len(loops) == len(consumer.body):
+            return kernel.body[0], replace(consumer, body=loops, teams=2)
+        return kernel.body[0], replace(consumer, lead=kernel.tiling.stagger)
 
     return each_tvm(program, change)
 

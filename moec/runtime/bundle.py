@@ -79,7 +79,8 @@ _loaded: dict[str, Bundle] = {}  # by digest, the latest last
 
 def settled(asked: Definition, target: Target) -> Definition:
     """The definition as a bundle records it."""
-    backend = target.backend if asked.backend == "auto" else asked.backend
+    # On a GPU, "auto" differs from either name: it lets a tuned schedule mix the two.
+    backend = target.backend if asked.backend == "auto" and target.device != "cuda" else asked.backend
     return replace(asked, target=target.name, backend=backend, simulate=False, bundle=())
 
 

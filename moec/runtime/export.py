@@ -89,7 +89,9 @@ def bundle_files(
         bundle.Variant(kind.entry, kind.layouts, kind.tf32, size, plan.keywords, plan.executable.built())
         for (kind, size), plan in zip(needed, plans, strict=True)
     ]
-    return bundle.to_files(definition, variants, compiler_release(definition.backend))
+    tilings = [kernel.tiling for plan in plans for kernel in plan.program.kernels]
+    backends = sorted({"tvm" if tiling.tvm else target.backend for tiling in tilings})
+    return bundle.to_files(definition, variants, " and ".join(map(compiler_release, backends)))
 
 
 def load(folder: str | os.PathLike[str], *, simulate: bool = False) -> CompiledLayer:

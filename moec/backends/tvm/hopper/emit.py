@@ -23,6 +23,7 @@ from moec.ir.warps import (
     GROUP_THREADS,
     MATRIX_DEPTH,
     MATRIX_ROWS,
+    SECOND_GROUP,
     WARP_BITS,
     WARP_ROWS,
     Fill,
@@ -94,7 +95,7 @@ class _Emitter(BlockEmitter):
                 code.do(
                     "init_barrier", self.empty + BARRIER_BYTES * slot, consumer.threads // consumer.teams >> WARP_BITS
                 )
-            for team in range(consumer.teams) if consumer.teams > 1 else ():
+            for team in range(consumer.teams) if consumer.teams > 1 or consumer.lead else ():
                 code.do("init_barrier", self.turn + BARRIER_BYTES * team, _GROUP_WARPS)
             code.do("fence_async")
         self.barrier()
@@ -118,6 +119,7 @@ class _Emitter(BlockEmitter):
             code.do(f"{change}_registers<{role.registers}>")
         self.warp_in_role = self.warp - (role.first >> WARP_BITS)
         self.group = code.let("group", self.warp_in_role >> 2)
+        self.lead = min(role.lead, self.plan.slots - 1)
         self.teams, team = role.teams, self.group if role.teams > 1 else 0
         member = code.let("member", (self.thread - role.first) & (threads - 1))
         self.team = Team(member, threads, 1 + team, self.shared + self.plan.exchange + team * self.plan.exchange_bytes)
@@ -237,18 +239,38 @@ class _Emitter(BlockEmitter):
     def multiply(self, item: Multiply) -> None:
         code = self.code
         blocks = {fragment: self.accumulator(fragment) for fragment in item.fragments}
-        certain = isinstance(item.steps, Const) and item.steps.value > 0
-        steps, used = self.scalar(item.steps), code.variable("used", 0)
-        for fragment, block in () if certain else blocks.items():
+        self.named.update(blocks)
+        known = int(item.steps.value) if isinstance(item.steps, Const) else 0
+        steps = self.scalar(item.steps)
+        for fragment, block in () if known else blocks.items():
             with code.unrolled("each", self.registers(fragment)) as each:
                 code.store(block.memory, each, tirx.const(0.0, "float32"))
+        # With fewer steps than slots, the leader could signal twice before the other had looked once.
+        lead = self.lead if known >= self.plan.slots else 0
+        if lead:
+            with code.when(equals(self.group, 1)):
+                code.do("wait", self.turn, read(self.tiles) & 1)
+            code.store(self.tiles, 0, read(self.tiles) + 1)
+        if item.rows is None or SECOND_GROUP not in self.thread_bits(item.fragments[0].rows):
+            self.consume(item, blocks, steps, lead)
+            return
+        with code.when(tirx.Or(equals(self.group, 0), self.scalar(item.rows) > MATRIX_ROWS)):
+            self.consume(item, blocks, steps, lead)
+        # A warpgroup whose rows are all cut off leaves the matrix units to the other.
+        with code.otherwise(), code.strided("step", 0, steps, 1):
+            code.do("wait", self.full + BARRIER_BYTES * read(self.slot), read(self.phase))
+            code.do("sync_warp")
+            code.do("arrive_once", self.empty + BARRIER_BYTES * read(self.slot), tirx.const(True, "bool"))
+            self.advance()
+
+    def consume(self, item: Multiply, blocks: Mapping[Fragment, Block], steps: Value, lead: int) -> None:
+        """Each step's products are issued before the last one's are waited for, and only then is its slot released."""
+        code = self.code
+        used = code.variable("used", 0)
 
         def pin() -> None:
             for fragment, block in blocks.items():
                 code.do(f"pin<{self.registers(fragment)}>", address(block.memory))
-
-        def release(wanted: Value) -> None:
-            code.do("arrive_once", self.empty + BARRIER_BYTES * read(used), wanted)
 
         with code.strided("step", 0, steps, 1) as step:
             code.do("wait", self.full + BARRIER_BYTES * read(self.slot), read(self.phase))
@@ -261,20 +283,21 @@ class _Emitter(BlockEmitter):
             code.do("wgmma_commit")
             code.do("wgmma_wait<1>")
             pin()
-            release(step > 0)
+            code.do("arrive_once", self.empty + BARRIER_BYTES * read(used), step > 0)
+            if lead:
+                code.do("arrive_once", self.turn, tirx.And(equals(self.group, 0), equals(step, lead)))
             code.store(used, 0, read(self.slot))
             self.advance()
         if self.teams > 1:
             code.do("arrive_once", self.turn + BARRIER_BYTES * (self.group ^ 1), tirx.const(True, "bool"))
         code.do("wgmma_wait<0>")
         pin()
-        release(int32(steps) > 0)
-        self.named.update(blocks)
+        code.do("arrive_once", self.empty + BARRIER_BYTES * read(used), int32(steps) > 0)
 
     def issue(self, item: Multiply, blocks: Mapping[Fragment, Block], slot: Value, started: Value) -> None:
         begun: set[Fragment] = set()
         for fragment, a, b in item.products:
-            columns, shared_out = extent(fragment.cols), 7 in self.thread_bits(fragment.rows)
+            columns, shared_out = extent(fragment.cols), SECOND_GROUP in self.thread_bits(fragment.rows)
             kind = f"{item.dtype}_{columns}<{int(a.outer != fragment.rows)}, {int(b.outer != fragment.cols)}>"
             for depth in range(0, a.size // 2 // extent(fragment.rows), MATRIX_DEPTH):
                 for part in range(2 * self.registers(fragment) // columns):
