@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _SHOWN_LEVELS = {"simplify": "graph", "fuse": "kernel"}
 # The table's columns, by the fact that each shows. --json has every fact.
 _COLUMNS = {
+    "backend": "back end",
     "warps": "warps",
     "registers": "registers",
     "shared": "shared bytes",
@@ -135,5 +136,8 @@ def _show(result: dict[str, Any], reports: list[KernelReport]) -> None:
         ["kernel", "blocks", *(_COLUMNS.get(fact, fact.replace("_", " ")) for fact in columns)],
         ([report.name, report.blocks, *map(report.facts.get, columns)] for report in reports),
     )
+    for report in reports:
+        for warning in report.facts.get("warnings", ()):
+            print(f"{report.name}: {warning}")
     if "files" in result:
         print(f"\nWrote {len(result['files'])} files to {Path(result['files'][0]).parent}")

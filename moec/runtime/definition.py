@@ -19,7 +19,8 @@ from moec.passes.build import build
 from moec.passes.pipeline import Observer, run_passes
 from moec.runtime.entry import Entry, gradient_homes, phase_graph
 from moec.runtime.layout import Layout, views
-from moec.scheduling.choose import choose, for_backend, for_training, for_wide_router
+from moec.scheduling.choose import choose, for_training, for_wide_router
+from moec.scheduling.hopper_tvm import for_backend, retiled
 from moec.scheduling.shape import Shape, bucket
 from moec.spec import LayerSpec
 
@@ -106,6 +107,8 @@ class Definition:
         shape = self.shape(dtype, entry, None if parsed.name.startswith("route") else layouts)
         typical = min(max_tokens, INVARIANT_TOKENS[target.device]) if self.batch_invariant else max_tokens
         schedule, origin = (self.schedule, "given") if self.schedule else choose(shape, target, typical)
+        if not self.schedule and (self.backend, target.device, parsed.phase) == ("tvm", "cuda", ""):
+            schedule = retiled(schedule, shape, target, typical)
         if not self.schedule and "router" in layouts and layouts["router"].dtype != dtype:
             schedule = for_wide_router(schedule, shape, target, typical)
         # Rows that a caller gives or gets are in their sorted order, whichever schedule would be fastest.

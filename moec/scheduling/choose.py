@@ -42,17 +42,3 @@ def for_wide_router(schedule: Schedule, shape: Shape, target: Target, tokens: in
     wide = model_of(target).outlines(replace(shape, dtype=F32), target, tokens)
     alike = [one for one in wide if (one.family == "decode") == (schedule.family == "decode")]
     return replace(schedule.with_routing_of(alike[0]), dependent=schedule.dependent) if alike else schedule
-
-
-def triton_only(shape: Shape, training: bool = False) -> str:
-    """What makes a GPU program one that TVM does not build, if anything does."""
-    if training or shape.backward:
-        return "training"
-    return "packed weights" if shape.packed else "fp32" if shape.dtype.size != 2 else ""
-
-
-def for_backend(schedule: Schedule, backend: str, shape: Shape, training: bool) -> tuple[Schedule, str]:
-    """A GPU schedule for the back end that was asked for, and what to tell of it. With "auto", it keeps its own."""
-    if why := triton_only(shape, training):
-        return schedule.through(tvm=False), f"; kernels for {why} stay on Triton" * (backend == "tvm")
-    return schedule if backend == "auto" else schedule.through(tvm=backend == "tvm"), ""

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from moec.ir.schedule import ROUTING_STAGES, Schedule, Tiling
+from moec.runtime.definition import decode
+from moec.scheduling import hopper_tvm
 from moec.scheduling.model import model_of
 from moec.scheduling.shape import Shape
 from moec.scheduling.store import Record
@@ -53,6 +55,7 @@ class Search:
         self.model, self.tally = model_of(setting.target), Tally()
         # Where kernels run on the processors that build them, the two must take turns.
         self.overlaps = setting.target.device != "cpu"
+        self.backend = decode(setting.definition).backend if setting.target.device == "cuda" else None
         self.record: Record | None = None
         self._outlines: list[Future[Candidate]] = []
 
@@ -62,6 +65,10 @@ class Search:
         schedules = [known.schedule] if known else []
         if not self.tried:
             schedules += self.model.outlines(self.shape, self.setting.target, self.setting.tokens)
+        if self.backend == "tvm":
+            schedules = [
+                hopper_tvm.retiled(one, self.shape, self.setting.target, self.setting.tokens) for one in schedules
+            ]
         self._outlines = [self._submit(one) for n, one in enumerate(schedules) if one not in schedules[:n]]
 
     def run(self, deadline: float, last_moment: float) -> None:
@@ -121,7 +128,9 @@ class Search:
         """Untried tilings of every stage that the schedule runs, the most promising first."""
         setting, waiting = self.setting, []
         for stage in (stage for stage in base.schedule.stages if stage in base.stages):
-            ranking = self.model.tilings(stage, base.schedule, self.shape, setting.target, setting.tokens)
+            job = stage, base.schedule, self.shape, setting.target, setting.tokens
+            leads = any(kernel.startswith(stage) for kernel in base.kernels)
+            ranking = hopper_tvm.candidates(*job, self.backend, leads) if self.backend else self.model.tilings(*job)
             done = self.tried.setdefault(stage, 0)
             waiting += [(rank / _SHARE.get(stage, 1), stage, tiling) for rank, tiling in enumerate(ranking[done:])]
         return ((stage, tiling) for _, stage, tiling in sorted(waiting, key=lambda entry: entry[0]))
@@ -136,7 +145,7 @@ class Search:
         """Race a whole schedule against the best. False if it does not build or pass."""
         if schedule == self.best[0].schedule:
             return True
-        entrants = self._admitted([self.builders.submit(schedule, self.setting.tokens, urgent=True)], "", None)
+        entrants = self._admitted([self._submit(schedule, urgent=True)], "", None)
         self.best = self._halve([self.best, *entrants], "")
         return bool(entrants)
 
@@ -150,8 +159,10 @@ class Search:
         self.record = Record(self.best[0].schedule, self.best[1], self.routing, today, version, dict(self.tried), kept)
         self.save(self.record)
 
-    def _submit(self, schedule: Schedule) -> Future[Candidate]:
-        return self.builders.submit(schedule, self.setting.tokens)
+    def _submit(self, schedule: Schedule, urgent: bool = False) -> Future[Candidate]:
+        if self.backend:  # so that a record names the back end that was timed
+            schedule = hopper_tvm.for_backend(schedule, self.backend, self.shape)[0]
+        return self.builders.submit(schedule, self.setting.tokens, urgent)
 
     def _abandon(self, futures: list[Future[Candidate]]) -> None:
         running = [future for future in futures if not future.cancel()]

@@ -10,6 +10,7 @@ import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
+from moec.backends.base import compiler_release
 from moec.backends.cache import cached
 from moec.backends.launch import WARP_THREADS, Binary, IntParam, MapFormat, Source, TensorMapParam
 from moec.backends.libcuda import TENSOR_MAP_BYTES
@@ -56,6 +57,14 @@ def _nvrtc() -> ctypes.CDLL:
         except OSError:
             continue
     raise TargetError("building TVM's Hopper kernels needs NVRTC: pip install nvidia-cuda-nvrtc")
+
+
+@functools.cache
+def can_build() -> bool:
+    try:
+        return bool(compiler_release("tvm") and _nvrtc())
+    except TargetError:
+        return False
 
 
 def nvrtc_version() -> str:

@@ -1,0 +1,198 @@
+"""Checks and times TVM's Hopper kernels beside Triton's, from bundles. From the checkout:
+
+python -m bench.backends build DIR              where TVM is installed; needs no GPU
+python -m bench.backends run DIR out.jsonl      on a Hopper GPU; needs no TVM
+
+Each layer has a bundle of Triton's kernels, one of TVM's, and one for each tiling of the two large products that the
+tuner would try first. `run` names the fastest of them for each kernel.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import moec
+from moec.backends.gpu import GpuProgram
+from moec.errors import TargetError
+from moec.ir.dtype import DType
+from moec.ir.schedule import Schedule
+from moec.ir.target import load_target
+from moec.runtime import bundle
+from moec.runtime.check import TOLERANCE, compare, distance, random_inputs
+from moec.runtime.definition import Definition
+from moec.scheduling import hopper_tvm
+from moec.scheduling.choose import choose
+from moec.tuning.timing import Timer
+from moec.tuning.worker import JobError, Worker
+
+BASELINE, ROUNDS, TIMEOUT = "00-triton", 5, 25.0
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    spec: moec.LayerSpec
+    tokens: int
+    tilings: int = 0  # of the large products, to try
+    dtype: torch.dtype = torch.bfloat16
+    transposed: bool = False
+
+
+_QWEN = moec.LayerSpec(2048, 768, 128, 8)
+CASES = (
+    Case("2048x768x128x8", _QWEN, 32768, 12),
+    Case("1536x256x128x8", moec.LayerSpec(1536, 256, 128, 8), 32768, 12),
+    Case("4096x512x128x8", moec.LayerSpec(4096, 512, 128, 8), 32768, 8),
+    Case("2048x768x128x8", _QWEN, 4096, 4),
+    *(Case("2048x768x128x8", _QWEN, tokens) for tokens in (1, 16, 256)),
+    Case("qwen1.5-moe-fp16", moec.LayerSpec.load("qwen1.5-moe"), 4096, dtype=torch.float16),
+    *(Case("transposed", _QWEN.replace(experts=32), tokens, transposed=True) for tokens in (4096, 64)),
+    Case("unaligned", moec.LayerSpec(1001, 250, 10, 3), 1024),
+)
+TOY = Case("toy", moec.LayerSpec(64, 32, 6, 2), 16)
+
+
+def variants(case: Case) -> Iterator[tuple[str, str, Schedule | None]]:
+    """A name, a back end and a schedule for each bundle."""
+    yield "triton", "triton", None
+    yield "tvm", "tvm", None
+    shape, target = Definition(case.spec).shape(DType.from_torch(case.dtype)), load_target("h100")
+    usual = choose(shape, target, case.tokens)[0].through(tvm=False)
+    ups, downs = (hopper_tvm.tilings(stage, usual, shape, target, case.tokens) for stage in ("up", "down"))
+    for up, down in list(zip(ups, downs, strict=False))[1 : 1 + case.tilings]:
+        name = f"{down.rows}x{down.cols}x{down.depth}-stages{down.stages}-group{down.group}-"
+        name += "pingpong" if down.pingpong else f"stagger{down.stagger}"
+        yield name, "auto", replace(usual, tilings={**usual.tilings, "up": up, "down": down})
+
+
+def inputs(spec: moec.LayerSpec, tokens: int, dtype: torch.dtype, device: str, transposed: bool) -> dict[str, Any]:
+    tensors = random_inputs(Definition(spec).graph(), tokens, dtype, device)
+    return {name: one.mT.contiguous().mT if transposed and one.dim() == 3 else one for name, one in tensors.items()}
+
+
+def export(case: Case, folder: Path, backend: str, schedule: Schedule | None) -> None:
+    op = moec.compile(case.spec, "h100", backend, schedule=schedule)
+    examples = {}
+    if case.transposed:
+        spec = case.spec
+        shapes = {"gate_up": (spec.hidden, 2 * spec.intermediate), "down": (spec.intermediate, spec.hidden)}
+        examples = {n: torch.empty(spec.experts, *s, dtype=case.dtype, device="meta").mT for n, s in shapes.items()}
+    moec.export(op, folder, case.tokens, min_tokens=case.tokens, dtype=case.dtype, **examples)
+
+
+def build(folder: Path, cases: Sequence[Case]) -> None:
+    for position, case in enumerate(cases):
+        for number, (name, backend, schedule) in enumerate(variants(case)):
+            export(case, folder / f"{position:02}-{case.name}-{case.tokens}" / f"{number:02}-{name}", backend, schedule)
+
+
+class _Side:
+    """A bundle's kernels, on buffers of their own that start as NaN."""
+
+    def __init__(self, folder: Path, device: str) -> None:
+        self.simulate, self.device = device == "cpu", torch.device(device)
+        self.op = moec.load(folder, simulate=self.simulate)
+        variant = next(one for one in bundle.load(folder).variants if one.entry == "forward")
+        layouts, self.tokens, self.program = dict(variant.layouts), variant.max_tokens, variant.executable
+        transposed = layouts["down"].strides[-1] != 1
+        self.tensors = _inputs(self.op.definition.layer, self.tokens, layouts["x"].dtype.to_torch(), device, transposed)
+        self.out = torch.full_like(self.tensors["x"], torch.nan)
+        scratch = torch.full((self.program.launches(self.tokens)[1],), 0xFF, dtype=torch.uint8, device=device)
+        self.slots = [*(self.tensors[keyword] for keyword in variant.keywords), self.out, scratch]
+        self.names = [step.source.name.removeprefix("moec_") for step in self.program.steps]
+        for name in self.names:
+            try:
+                self.runner(name)({})
+                self.out.sum().item()
+            except RuntimeError as error:
+                raise RuntimeError(f"{name}: {error}") from error
+
+    def runner(self, name: str) -> Any:
+        """One kernel, or the whole "layer"."""
+        part = slice(None) if name == "layer" else slice(self.names.index(name), self.names.index(name) + 1)
+        program = GpuProgram(self.program.buffers, self.program.steps[part], self.program.binaries[part])
+        run = program.runner(self.tokens, self.device, self.simulate)[0]
+        return lambda _: run(self.slots)
+
+
+_inputs, _baseline, _timer = lru_cache(1)(inputs), lru_cache(1)(_Side), lru_cache(1)(Timer)
+
+
+def measure(folder: Path, device: str) -> dict[str, Any]:
+    baseline, side = _baseline(folder.with_name(BASELINE), device), _Side(folder, device)
+    first, error = side.out.clone(), max(distance(side.out, baseline.out.float()))
+    # The first of TVM's bundles meets the reference itself, and so does any that may have broken a tie another way.
+    if folder.name.startswith("01") or not error <= TOLERANCE[first.dtype]:
+        found = compare(side.op, side.tensors, first)
+        if not found.passed:
+            raise TargetError(f"wrong: {found}")
+    own = [name for name, step in zip(side.names, side.program.steps, strict=True) if step.source.backend == "tvm"]
+    timer, times = _timer(device), {}
+    for name in ["layer"] if side.simulate else [*own, "layer"]:
+        sides = [one for one in (side, baseline) if name == "layer" or name in one.names]
+        samples = timer.compare(
+            [timer.prepare(one.runner(name), [{}]) for one in sides], 1 if side.simulate else ROUNDS
+        )
+        times[name] = [round(statistics.median(one) * 1e6, 1) for one in samples]
+    side.runner("layer")({})
+    if not torch.equal(first, side.out):
+        raise TargetError("wrong: two runs differ")
+    model = "simulation" if side.simulate else torch.cuda.get_device_name()
+    return {"device": model, "from_triton": error, "microseconds_and_tritons": times}
+
+
+def run(folder: Path, out: Path, budget: float, device: str) -> int:
+    end, failures = time.monotonic() + budget, 0
+    folders = [one for one in sorted(folder.glob("*/*/")) if one.name != BASELINE]
+    best: dict[tuple[str, str], tuple[float, str]] = {}
+    # A fault ends the worker, and the next bundle gets a new one.
+    with closing(Worker()) as worker, out.open("a", buffering=1) as lines:
+        for position, path in enumerate(folders):
+            if time.monotonic() > end:
+                print(f"The budget left out {len(folders) - position} bundles.")
+                break
+            result = {"layer": path.parent.name[3:], "variant": path.name[3:]}
+            try:
+                result |= worker.call(measure, path, device, timeout=max(TIMEOUT, budget * (device == "cpu")))
+            except JobError as error:
+                result["error"], failures = str(error), failures + 1
+            print(json.dumps(result), file=lines)
+            print(*result.values(), flush=True)
+            for name, times in result.get("microseconds_and_tritons", {}).items():
+                key, entry = (result["layer"], name), (times[0] / times[-1], result["variant"])
+                best[key] = min(best.get(key, entry), entry)
+    for (layer, name), (ratio, variant) in best.items():
+        print(f"{layer}, {name}: {variant} takes {ratio:.3f} of Triton's time")
+    return int(bool(failures) or not folders)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=("build", "run"))
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("out", type=Path, nargs="?", default=Path("backends.jsonl"))
+    parser.add_argument("--budget", type=float, default=60, help="seconds, after which no further bundle starts")
+    parser.add_argument("--toy", action="store_true", help="rehearse on one small layer, in simulation")
+    options = parser.parse_args()
+    if options.command == "build":
+        build(options.folder, [TOY] if options.toy else CASES)
+        return 0
+    return run(options.folder, options.out, options.budget, "cpu" if options.toy else "cuda:0")
+
+
+if __name__ == "__main__":
+    from bench.backends import main as imported  # a worker finds functions by their module's name
+
+    sys.exit(imported())

@@ -1,0 +1,76 @@
+"""The tilings that suit TVM's kernels on Hopper, and which back end builds each kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, product, zip_longest
+
+from moec.backends.tvm.hopper.build import can_build
+from moec.ir.schedule import Schedule, Tiling
+from moec.ir.target import Target
+from moec.ir.warps import MATRIX_ROWS
+from moec.passes.tile import MATRIX_SIDE
+from moec.scheduling import hopper
+from moec.scheduling.shape import Shape
+
+
+def triton_only(shape: Shape, training: bool = False) -> str:
+    """What makes a program one that TVM does not build, if anything does."""
+    if training or shape.backward:
+        return "training"
+    return "packed weights" if shape.packed else "fp32" if shape.dtype.size != 2 else ""
+
+
+def for_backend(schedule: Schedule, backend: str, shape: Shape, training: bool = False) -> tuple[Schedule, str]:
+    """The schedule with the back end that was asked for, and what a report should add. "auto" keeps its own."""
+    if why := triton_only(shape, training):
+        return schedule.through(tvm=False), f"; kernels for {why} stay on Triton" * (backend == "tvm")
+    if backend != "auto":
+        return schedule.through(tvm=backend == "tvm"), ""
+    if any(tiling.tvm for tiling in schedule.tilings.values()) and not can_build():
+        return schedule.through(tvm=False), "; TVM or NVRTC is missing, so Triton builds every kernel"
+    return schedule, ""
+
+
+def retiled(schedule: Schedule, shape: Shape, target: Target, tokens: int) -> Schedule:
+    """A schedule that was chosen for Triton, with products that suit TVM."""
+    stages = [stage for stage in ("logits", "up", "down") if not (schedule.tilings[stage].tvm or triton_only(shape))]
+    best = {stage: tiling for stage in stages for tiling in tilings(stage, schedule, shape, target, tokens)[:1]}
+    return replace(schedule, tilings={**schedule.tilings, **best})
+
+
+def tilings(stage: str, schedule: Schedule, shape: Shape, target: Target, tokens: int) -> list[Tiling]:
+    """The most promising first. Triton's ranking serves for all but the large products."""
+    if schedule.family == "tile" and stage in ("up", "down"):
+        sides = shape.halves if stage == "up" else 1
+        # Bands of row tiles cost a division for each tile, and pay only where an expert's weights crowd the cache.
+        crowded = 3 * shape.hidden * shape.inner * sides * shape.dtype.size > target.cache_bytes
+        return list(_large(schedule.tilings["up"].rows, sides, (8, 1) if crowded or shape.shared else (1, 8)))
+    ranked = hopper.tilings(stage, schedule, shape, target, tokens)
+    found = dict.fromkeys(replace(one, flatten=False, slices=1, tvm=True) for one in ranked)
+    # A product with no side of 64 would miss the matrix units.
+    return sorted(found, key=lambda one: stage == "logits" and MATRIX_SIDE <= max(one.rows, one.cols) < MATRIX_ROWS)
+
+
+def candidates(
+    stage: str, schedule: Schedule, shape: Shape, target: Target, tokens: int, backend: str, leads: bool
+) -> list[Tiling]:
+    """What the tuner tries. Only a stage that `leads` a kernel chooses its back end."""
+    triton = hopper.tilings(stage, schedule, shape, target, tokens)
+    if backend == "triton" or triton_only(shape) or (backend == "auto" and not (leads and can_build())):
+        return triton
+    tvm = tilings(stage, schedule, shape, target, tokens)
+    return tvm if backend == "tvm" else [one for one in chain(*zip_longest(triton, tvm)) if one]
+
+
+def _large(rows: int, sides: int, groups: tuple[int, int]) -> Iterator[Tiling]:
+    for group, (depth, stages) in product(groups, ((64, 4), (32, 8), (64, 3))):
+        wide = Tiling(rows, 256 // sides, depth, 8, stages, resident=1, group=group, box_store=True, tvm=True)
+        narrow = replace(wide, cols=128 // sides, stages=stages * 3 // 2)
+        if rows > MATRIX_ROWS:
+            yield from (replace(wide, stagger=steps * 64 // depth) for steps in (1, 0, 2))
+        else:
+            yield replace(wide, pingpong=True, stages=stages + 1)
+            yield replace(narrow, warps=4, stages=stages, resident=2)
+        yield replace(narrow, pingpong=True)
