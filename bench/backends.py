@@ -70,7 +70,7 @@ def variants(case: Case) -> Iterator[tuple[str, str, Schedule | None]]:
     yield "tvm", "tvm", None
     shape, target = Definition(case.spec).shape(DType.from_torch(case.dtype)), load_target("h100")
     usual = choose(shape, target, case.tokens)[0].through(tvm=False)
-    ups, downs = (hopper_tvm.tilings(stage, usual, shape, target, case.tokens) for stage in ("up", "down"))
+    ups, downs = (hopper_tvm.tilings([], stage, usual, shape, target) for stage in ("up", "down"))
     for up, down in list(zip(ups, downs, strict=False))[1 : 1 + case.tilings]:
         name = f"{down.rows}x{down.cols}x{down.depth}-stages{down.stages}-group{down.group}-"
         name += "pingpong" if down.pingpong else f"stagger{down.stagger}"

@@ -2,26 +2,30 @@
 # Everything that needs a Hopper GPU, in under nine minutes. Run it from the checkout: it needs no network, no TVM and
 # no installation.
 #
-#   bench/gpu.sh DIR [STAGE...]     stages: tests sanitizer tune prefill decode training (all, by default)
+#   bench/gpu.sh DIR [STAGE...]     stages: tests sanitizer tune prefill decode training (all, by default),
+#                                   and tvm and sonic (by default, where their folders are given)
 #
 # DIR gets summary.txt, tests.log, sanitizer.log, tune.log, schedules.tar, grid.log and grid.jsonl, as they grow.
 # A stage that is named alone may take all the time. The environment may set:
 #   TOY=1          rehearse at toy size, in simulation, with no GPU
 #   PEERS=a,b      as for `moec bench`
+#   BUNDLES=DIR    for tvm: what `python -m bench.backends build DIR` wrote; results go to tvm.log and tvm.jsonl
+#   SONIC=DIR      for sonic: a folder of sonic-moe and its dependencies, unless they are installed
 #   LIMIT=seconds  in place of 520
 #   PYTHON=path
 set -uo pipefail
 
-declare -A share=([tests]=90 [sanitizer]=45 [tune]=150 [prefill]=70 [decode]=100 [training]=65)
-order=(tests sanitizer tune prefill decode training)
+declare -A share=([tests]=90 [sanitizer]=45 [tune]=150 [prefill]=70 [decode]=100 [training]=65 [tvm]=60 [sonic]=120)
+order=(tests sanitizer tune prefill decode training tvm sonic)
 [ $# -ge 1 ] || { echo "usage: bench/gpu.sh DIR [STAGE...]; the stages are ${order[*]}" >&2; exit 2; }
 mkdir -p -- "$1" && out=$(cd -- "$1" && pwd) || exit 2
 shift
-[ $# -ge 1 ] || set -- "${order[@]}"
+[ $# -ge 1 ] || set -- "${order[@]:0:${#order[@]}-2}" ${BUNDLES:+tvm} ${SONIC:+sonic}
 for stage; do
   [[ " ${order[*]} " == *" $stage "* ]] || { echo "unknown stage '$stage'; the stages are ${order[*]}" >&2; exit 2; }
 done
 
+bundles=${BUNDLES:+$(realpath -m -- "$BUNDLES")} sonic=${SONIC:+$(realpath -m -- "$SONIC")}
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=${PYTHON:-python3} toy=${TOY:+--toy} limit=${LIMIT:-520} failed=0
 work=$(mktemp -d)
@@ -96,6 +100,22 @@ grid() {
 stage_prefill() { grid prefill "$1" 2048x768x128x8; }
 stage_decode() { grid decode "$1" 4096x192x128x8 gpt-oss-120b-mxfp4; }
 stage_training() { grid training "$1" 1536x256x128x8; }
+
+stage_tvm() {
+  [ -d "$bundles" ] || { say "tvm: FAILED, as BUNDLES names no folder"; return 1; }
+  job tvm tvm.log "$1" "$python" -m bench.backends run "$bundles" "$out/tvm.jsonl" --budget $(($1 * 4 / 5)) $toy
+}
+
+# Apart from the other peers, since its dependencies may shadow theirs and its first call takes a minute.
+stage_sonic() {
+  local -x PYTHONPATH=$sonic${sonic:+${PYTHONPATH:+:}}${PYTHONPATH:-}
+  if ! "$python" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('sonicmoe'))"; then
+    say "sonic: FAILED, as sonic-moe is neither installed nor in SONIC"
+    return 1
+  fi
+  job sonic grid.log "$1" "$python" -m bench.grid run "$out/grid.jsonl" --group prefill --budget $(($1 * 3 / 4)) \
+    --peers sonicmoe --routing uniform $toy ${toy:+--tokens 2 --layers 2048x768x128x8}
+}
 
 [ -n "$toy" ] || nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/summary.txt"
 while [ $# -gt 0 ]; do

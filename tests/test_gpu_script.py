@@ -2,10 +2,15 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
+
+import pytest
+
+from bench import backends
 
 SCRIPT = Path(__file__).parents[1] / "bench" / "gpu.sh"
 
@@ -33,6 +38,22 @@ def test_a_failing_stage_costs_nothing_else(tmp_path):
     done = run(tmp_path, "decode", "sanitizer", PYTHON="false")
     assert done.returncode == 1
     assert "decode: FAILED" in done.stdout and "sanitizer: skipped" in done.stdout
+
+
+def test_the_tvm_stage_runs_prebuilt_bundles_and_reports_a_damaged_one(tmp_path):
+    pytest.importorskip("tvm")
+    backends.build(tmp_path / "built", [backends.TOY])
+    (good,) = (tmp_path / "built").glob("*/01-tvm")
+    (shutil.copytree(good, good.with_name("01-damaged")) / "bundle.json").write_text("{}")
+    done = run(tmp_path / "out", "tvm", BUNDLES=str(tmp_path / "built"))
+    damaged, passed = map(json.loads, (tmp_path / "out" / "tvm.jsonl").read_text().splitlines())
+    assert "tvm: FAILED" in done.stdout and "cannot load the bundle" in damaged["error"]
+    assert passed["variant"] == "tvm" and passed["from_triton"] < 1e-2 and "layer" in passed["microseconds_and_tritons"]
+
+
+def test_stages_that_lack_their_folders_say_so(tmp_path):
+    done = run(tmp_path, "tvm", "sonic", PYTHON="false")
+    assert done.returncode == 1 and "BUNDLES names no folder" in done.stdout and "nor in SONIC" in done.stdout
 
 
 def test_an_unknown_stage_is_refused(tmp_path):

@@ -133,7 +133,7 @@ def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself(folder, monkeyp
     only_combines(monkeypatch, [*PLANTED.values(), 16])
     monkeypatch.setattr(worker, "COMMAND", [sys.executable, str(Path(__file__).with_name("planted_worker.py"))])
     monkeypatch.setattr(search, "RUN_TIMEOUT", 12)
-    (found,) = moec.tune(moec.compile(SMALL, simulate=True), 16, budget=600)
+    (found,) = moec.tune(moec.compile(SMALL, backend="triton", simulate=True), 16, budget=600)
     assert sorted(reason.split()[0] for reason in found.dropped) == ["crashed:", "hung", "wrong:"]
     assert found.record.tried["combine"] == 4 and found.record.schedule.tilings["combine"].rows in (1, 16)
     assert choosing.choose(SHAPE, H100, 16)[1] == "cost model"  # a simulation measures nothing
@@ -141,7 +141,7 @@ def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself(folder, monkeyp
 
 def test_an_interrupted_search_keeps_its_results_and_resumes(folder, monkeypatch):
     only_combines(monkeypatch, [2])
-    op = moec.compile(SMALL, simulate=True)
+    op = moec.compile(SMALL, backend="triton", simulate=True)
 
     def interrupt(tokens, stored):
         if stored.tried:
@@ -153,6 +153,26 @@ def test_an_interrupted_search_keeps_its_results_and_resumes(folder, monkeypatch
     (found,) = moec.tune(op, 16, budget=600)
     assert found.record.tried["combine"] == 2
     assert found.timed <= 3  # the stored schedule, the one new tiling, and the two together
+
+
+def test_the_tuner_checks_and_times_a_kernel_from_each_back_end(monkeypatch):
+    pytest.importorskip("tvm")
+    only_combines(monkeypatch, [2])
+    admitted, ask = [], search.Search._ask
+
+    def rigged(self, job, *args):
+        """As if TVM's combine were twice as fast."""
+        found = ask(self, job, *args)
+        if job is search.measure.admit:
+            admitted.append(args[0].schedule.tilings["combine"].tvm)
+            return 1.0
+        return [1 / (1 + one.schedule.tilings["combine"].tvm) for one, _ in args[0]] if found else found
+
+    monkeypatch.setattr(search.Search, "_ask", rigged)
+    (found,) = moec.tune(moec.compile(SMALL, simulate=True), 16, budget=600)
+    assert admitted[:3] == [False, False, True] and not found.dropped
+    assert [stage for stage, tiling in found.record.schedule.tilings.items() if tiling.tvm] == ["combine"]
+    assert json.loads(found.file.read_text())["buckets"]["16"]["kernels"]["combine"]["tvm"] is True
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -35,33 +35,36 @@ def for_backend(schedule: Schedule, backend: str, shape: Shape, training: bool =
 
 def retiled(schedule: Schedule, shape: Shape, target: Target, tokens: int) -> Schedule:
     """A schedule that was chosen for Triton, with products that suit TVM."""
-    stages = [stage for stage in ("logits", "up", "down") if not (schedule.tilings[stage].tvm or triton_only(shape))]
-    best = {stage: tiling for stage in stages for tiling in tilings(stage, schedule, shape, target, tokens)[:1]}
-    return replace(schedule, tilings={**schedule.tilings, **best})
+    best = dict(schedule.tilings)
+    for stage in () if triton_only(shape) else ("logits", "up", "down"):
+        if not best[stage].tvm:
+            ranked = [best[stage], *hopper.tilings(stage, schedule, shape, target, tokens)]
+            best[stage] = tilings(ranked, stage, schedule, shape, target)[0]
+    return replace(schedule, tilings=best)
 
 
-def tilings(stage: str, schedule: Schedule, shape: Shape, target: Target, tokens: int) -> list[Tiling]:
-    """The most promising first. Triton's ranking serves for all but the large products."""
+def tilings(ranked: list[Tiling], stage: str, schedule: Schedule, shape: Shape, target: Target) -> list[Tiling]:
+    """The most promising first. Triton's, as `ranked`, serve for all but the large products."""
     if schedule.family == "tile" and stage in ("up", "down"):
         sides = shape.halves if stage == "up" else 1
         # Bands of row tiles cost a division for each tile, and pay only where an expert's weights crowd the cache.
         crowded = 3 * shape.hidden * shape.inner * sides * shape.dtype.size > target.cache_bytes
         return list(_large(schedule.tilings["up"].rows, sides, (8, 1) if crowded or shape.shared else (1, 8)))
-    ranked = hopper.tilings(stage, schedule, shape, target, tokens)
     found = dict.fromkeys(replace(one, flatten=False, slices=1, tvm=True) for one in ranked)
     # A product with no side of 64 would miss the matrix units.
-    return sorted(found, key=lambda one: stage == "logits" and MATRIX_SIDE <= max(one.rows, one.cols) < MATRIX_ROWS)
+    return sorted(
+        found, key=lambda one: stage == "logits" and one.rows >= MATRIX_SIDE and max(one.rows, one.cols) < MATRIX_ROWS
+    )
 
 
 def candidates(
-    stage: str, schedule: Schedule, shape: Shape, target: Target, tokens: int, backend: str, leads: bool
+    ranked: list[Tiling], stage: str, schedule: Schedule, shape: Shape, target: Target, backend: str, leads: bool
 ) -> list[Tiling]:
-    """What the tuner tries. Only a stage that `leads` a kernel chooses its back end."""
-    triton = hopper.tilings(stage, schedule, shape, target, tokens)
+    """What the tuner tries, given Triton's ranking. Only a stage that `leads` a kernel chooses its back end."""
     if backend == "triton" or triton_only(shape) or (backend == "auto" and not (leads and can_build())):
-        return triton
-    tvm = tilings(stage, schedule, shape, target, tokens)
-    return tvm if backend == "tvm" else [one for one in chain(*zip_longest(triton, tvm)) if one]
+        return ranked
+    own = tilings(ranked, stage, schedule, shape, target)
+    return own if backend == "tvm" else [one for one in chain(*zip_longest(ranked, own)) if one]
 
 
 def _large(rows: int, sides: int, groups: tuple[int, int]) -> Iterator[Tiling]:

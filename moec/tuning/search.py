@@ -128,9 +128,11 @@ class Search:
         """Untried tilings of every stage that the schedule runs, the most promising first."""
         setting, waiting = self.setting, []
         for stage in (stage for stage in base.schedule.stages if stage in base.stages):
-            job = stage, base.schedule, self.shape, setting.target, setting.tokens
-            leads = any(kernel.startswith(stage) for kernel in base.kernels)
-            ranking = hopper_tvm.candidates(*job, self.backend, leads) if self.backend else self.model.tilings(*job)
+            ranking = self.model.tilings(stage, base.schedule, self.shape, setting.target, setting.tokens)
+            if self.backend:
+                leads = any(kernel.startswith(stage) for kernel in base.kernels)
+                job = stage, base.schedule, self.shape, setting.target
+                ranking = hopper_tvm.candidates(ranking, *job, self.backend, leads)
             done = self.tried.setdefault(stage, 0)
             waiting += [(rank / _SHARE.get(stage, 1), stage, tiling) for rank, tiling in enumerate(ranking[done:])]
         return ((stage, tiling) for _, stage, tiling in sorted(waiting, key=lambda entry: entry[0]))

@@ -12,6 +12,7 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -136,10 +137,11 @@ auto& meet(uint64_t a = 0, uint64_t b = 0, uint64_t c = 0) {
   return given;
 }
 
-void issue(Queue& queue, Work work) {
+// Work that is `idle` finishes only when it is waited for.
+void issue(Queue& queue, Work work, bool idle = false) {
   queue.pending.push_back(std::move(work));
   ++queue.issued;
-  if (std::find(here->busy.begin(), here->busy.end(), &queue) == here->busy.end()) here->busy.push_back(&queue);
+  if (!idle && std::find(here->busy.begin(), here->busy.end(), &queue) == here->busy.end()) here->busy.push_back(&queue);
 }
 
 // False if nothing is in flight.
@@ -228,13 +230,18 @@ void run_block(Block& block) {
       run_warp(candidates[std::discrete_distribution<int>(paces.begin(), paces.end())(chance)]);
       continue;
     }
-    auto stuck = std::find_if(block.threads.rbegin(), block.threads.rend(), [](Thread& thread) { return !thread.ended; });
-    if (stuck == block.threads.rend()) break;
+    if (std::all_of(block.threads.begin(), block.threads.end(), [](Thread& thread) { return thread.ended; })) break;
     if (finish_any()) continue;
-    me = &*stuck;
-    fail("deadlock: waits for %s, at line %d", me->waits_for, me->line);
+    std::map<std::string, int> waits;  // and the first thread at each
+    for (Thread& thread : block.threads)
+      if (!thread.ended) waits.emplace(thread.waits_for + (thread.line ? ", at line " + std::to_string(thread.line) : ""), thread.number);
+    std::string all;
+    for (auto& [what, thread] : waits) all += "; thread " + std::to_string(thread) + " waits for " + what;
+    me = nullptr;
+    fail("deadlock%s", all.c_str());
   }
-  if (finish_any()) fail("ends while a copy or a product is in flight");
+  bool storing = std::any_of(block.threads.begin(), block.threads.end(), [](Thread& one) { return one.stores.pending.size(); });
+  if (me = nullptr; storing || finish_any()) fail("ends while a copy or a product is in flight");
 }
 
 }  // namespace machine

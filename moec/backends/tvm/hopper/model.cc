@@ -201,13 +201,13 @@ void swap(void* value, int bytes, int mask) {
   memcpy(value, &meet(mine)[me->number % WARP ^ mask][0], bytes);
 }
 
-void set_registers(int count, bool more) {
+void set_registers(int count, bool more, int line) {
   Warp& warp = my_warp();
   meet();
   if (me->number % WARP == 0) {
     if (count % 8 || count < 24 || count > 256 || (more ? count < warp.registers : count > warp.registers))
       fail("setmaxnreg cannot go from %d registers to %d", warp.registers, count);
-    wait_until("registers", 0, [&] { return here->spare_registers >= count - warp.registers; });
+    wait_until("registers", line, [&] { return here->spare_registers >= count - warp.registers; });
     here->spare_registers -= count - std::exchange(warp.registers, count);
   }
   meet();
@@ -232,7 +232,7 @@ void tma_store(int from, const CUtensorMap* map, const int* corner, int rank) {
   issue(me->stores, [box = std::move(box)] {
     for (Piece piece : box)
       if (piece.bytes) memcpy(piece.data, shared(piece.address, CHUNK, CHUNK), CHUNK);
-  });
+  }, happens(0.9));
 }
 
 void wait_stores(int left) { me->stores.finish(me->stores.issued - left); }

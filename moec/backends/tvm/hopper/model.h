@@ -29,7 +29,7 @@ int warp_add(int), warp_min(int), warp_max(int);
 namespace model {
 void load(void* into, int64_t from, int bytes, bool wanted), store(const void* from, int64_t into, int bytes, bool wanted);
 void put(int at, const void* value, int bytes), get(int at, void* value, int bytes);
-void swap(void* value, int bytes, int mask), set_registers(int count, bool more);
+void swap(void* value, int bytes, int mask), set_registers(int count, bool more, int line);
 void tma_load(int into, const CUtensorMap* map, int full, const int* corner, int rank);
 void tma_store(int from, const CUtensorMap* map, const int* corner, int rank), wait_stores(int left);
 void wgmma(float* sums, uint64_t a, uint64_t b, bool add, bool half, int columns, bool transpose_a, bool transpose_b);
@@ -53,8 +53,8 @@ inline float tanh(float x) { return __builtin_tanhf(x); }
 inline float erf(float x) { return __builtin_erff(x); }
 
 template <class T> T swap(T value, int mask) { model::swap(&value, sizeof value, mask); return value; }
-template <int N> void increase_registers() { model::set_registers(N, true); }
-template <int N> void decrease_registers() { model::set_registers(N, false); }
+template <int N> void increase_registers(int line = __builtin_LINE()) { model::set_registers(N, true, line); }
+template <int N> void decrease_registers() { model::set_registers(N, false, 0); }
 template <int Bytes> void load(void* into, int64_t from, bool wanted) { model::load(into, from, Bytes, wanted); }
 template <int Bytes> void store(const void* from, int64_t into, bool wanted) { model::store(from, into, Bytes, wanted); }
 template <class T> void put(int at, T value) { model::put(at, &value, sizeof value); }
