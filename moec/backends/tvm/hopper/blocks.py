@@ -96,7 +96,7 @@ class BlockEmitter:
                 with self.scope(), self.code.when(self.scalar(item.condition)):
                     self.body(item.body)
             case t.For():
-                with self.loop(item.var, *t.operands(item)):
+                with self.loop(item.var, item.start, item.stop, item.step):
                     self.body(item.body)
             case t.Let():
                 self.named.pop(item.value, None)
@@ -283,7 +283,7 @@ class BlockEmitter:
                 self.prepare(fold.args[0])
                 with self.points(lanes(fold)) as point:
                     self.update(block, point, fold, self.element(fold.args[0], point))
-        self.named.update(blocks)
+        self.named.update(blocks.items())
 
     def update(self, block: Block, point: Point, node: t.Fold | t.Across, term: Value) -> None:
         at = block.index(point)

@@ -239,7 +239,7 @@ class _Emitter(BlockEmitter):
     def multiply(self, item: Multiply) -> None:
         code = self.code
         blocks = {fragment: self.accumulator(fragment) for fragment in item.fragments}
-        self.named.update(blocks)
+        self.named.update(blocks.items())
         known = int(item.steps.value) if isinstance(item.steps, Const) else 0
         steps = self.scalar(item.steps)
         for fragment, block in () if known else blocks.items():
