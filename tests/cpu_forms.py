@@ -40,18 +40,18 @@ def runnable(name):
     if not forms.missing_flags(form):
         return form
     pair_dot = form.pair_dot and PAIR_DOT_MODEL
-    look_up = form.look_up and look_up_model(4 * form.width)
+    look_up = form.look_up and look_up_model(16 if form.pair_dot else 8)
     return replace(forms.chosen_form(), name=name, width=form.width, rows=form.rows, pair_dot=pair_dot, look_up=look_up)
 
 
-def look_up_model(size):
-    """Every 16 bytes of a table are the same, so the first will do."""
-    vector = f"<{size} x i8>"
+def look_up_model(bits):
+    """A table repeats, so its first 16 will do."""
+    vector = f"<32 x i{bits}>"
     steps = "".join(
-        f"  %place{n} = extractelement {vector} %places, i32 {n}\n"
-        f"  %byte{n} = extractelement {vector} %table, i8 %place{n}\n"
-        f"  %found{n + 1} = insertelement {vector} {f'%found{n}' if n else 'poison'}, i8 %byte{n}, i32 {n}\n"
-        for n in range(size)
+        f"  %place{n} = extractelement {vector} %low, i32 {n}\n"
+        f"  %byte{n} = extractelement {vector} %table, i{bits} %place{n}\n"
+        f"  %found{n + 1} = insertelement {vector} {f'%found{n}' if n else 'poison'}, i{bits} %byte{n}, i32 {n}\n"
+        for n in range(32)
     )
     head = f"define linkonce_odr {vector} @look_up({vector} %table, {vector} %places) noinline"
-    return f"{head} {{\n{steps}  ret {vector} %found{size}\n}}\n"
+    return f"{head} {{\n  %low = and {vector} %places, splat (i{bits} 15)\n{steps}  ret {vector} %found32\n}}\n"

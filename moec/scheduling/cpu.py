@@ -16,6 +16,7 @@ from moec.scheduling.shape import Shape
 _HEIGHTS = (16, 128, 256)
 _COLUMNS = (32, 64, 128, 256, 512)
 _DEPTHS = (512, 1024, 8192)
+_PACKED_COLUMNS = 128  # a transposed product decodes up to this many columns at once
 _MOST_UNSORTED = 4  # tokens
 MOST_TILINGS: int | None = 6  # tilings of a product that are worth a build
 
@@ -47,7 +48,8 @@ def tilings(stage: str, schedule: Schedule, shape: Shape, target: Target, tokens
     if stage not in ("up", "down"):
         return [current]  # together, the other stages take a few hundredths of a layer's time
     columns, depth = (shape.inner, shape.hidden) if stage == "up" else (shape.hidden, shape.inner)
-    widths = sorted({min(size, power_of_two(columns)) for size in _COLUMNS})
+    least = _PACKED_COLUMNS if shape.packed and shape.backward else 0
+    widths = sorted({min(size, power_of_two(columns)) for size in _COLUMNS if size >= least})
     depths = sorted({min(size, power_of_two(depth)) for size in _DEPTHS})
     options = [replace(current, cols=width, depth=size) for width in widths for size in depths]
     return sorted(options, key=lambda tiling: _product_seconds(stage, tiling, schedule.family, shape, tokens))[
@@ -99,11 +101,13 @@ def _product_seconds(stage: str, tiling: Tiling, family: str, shape: Shape, toke
     width, chunk = columns / across, depth / chunks
     # Whole columns follow one another in memory. Chunks of them do not, so each group of four starts afresh.
     restarts = 1 if chunks == 1 else chunks * width / 16
-    memory = width * depth * shape.dtype.size / _BYTES_A_SECOND + restarts * _RESTART_SECONDS
+    memory = width * depth * shape.weight_bytes / _BYTES_A_SECOND + restarts * _RESTART_SECONDS
     flops = 2 * (rows + _WIDEN_ROWS) * (width + _PACK_COLUMNS) * depth
     arithmetic = flops * (1 + _SUM_DEPTH / chunk) / _FLOPS_A_SECOND
     arithmetic *= 1 + 0.05 * max(0.0, math.log2(4 * rows * chunk / _CACHE_BYTES))
     # Threads claim blocks as they go, so all but one idle for half of the last block.
     threads = len(os.sched_getaffinity(0))
     turns = max(1.0, (tiles * across + (threads - 1) / 2) / threads)
-    return turns * products * math.hypot(memory, arithmetic)
+    # Packed weights are bound by their decoding, none of which can hide the wait for the first of them.
+    waits = restarts * _RESTART_SECONDS if shape.packed else 0.0
+    return turns * products * (math.hypot(memory, arithmetic) + waits)

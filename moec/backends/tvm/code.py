@@ -75,10 +75,13 @@ class Code:
         return self.temporaries[name, dtype, size]
 
     def table(self, name: str, numbers: Sequence[float]) -> Memory:
-        """An fp32 array that is filled once, as the function starts."""
+        """An fp32 array, a multiple of 16 long, that is filled once, as the function starts."""
         if (name, "float32", len(numbers)) not in self.temporaries:
             memory = self.temporaries[name, "float32", len(numbers)] = self.array(name, "float32", len(numbers))
-            self.arrays.append(tirx.BufferStore(memory, constants(numbers, "float32"), [_span(0, len(numbers))]))
+            for at in range(0, len(numbers), 16):
+                self.arrays.append(
+                    tirx.BufferStore(memory, constants(numbers[at : at + 16], "float32"), [_span(at, 16)])
+                )
         return self.temporaries[name, "float32", len(numbers)]
 
     def view(self, name: str, dtype: str, address: Value) -> Memory:

@@ -1,4 +1,8 @@
-"""Reads packed weights into vectors, by their format's own expressions."""
+"""Reads packed weights into vectors.
+
+What a 4-bit code or a byte of scale stands for is looked up, in a table that is made from the format's own expression.
+That expression is written for a GPU, and may pass through subnormals, which some CPUs multiply very slowly.
+"""
 
 from __future__ import annotations
 
@@ -10,32 +14,27 @@ from tvm import tirx
 
 from moec.backends.tvm.code import Code, Memory, Value, constants, index, joined, load
 from moec.backends.tvm.forms import Form
-from moec.backends.tvm.scalars import evaluated, parted, spread
-from moec.ir.dtype import I32
-from moec.ir.expr import ZERO, Var
+from moec.backends.tvm.scalars import FP8_SHRINK, parted, shrunk_fp8, spread, widen
+from moec.ir.dtype import F8, I32, U8
+from moec.ir.expr import Var
 from moec.ir.formats import FORMATS, Format
 from moec.ir.interpret import scalar
 from moec.ir.kernel import Buffer, Packed
 
 RUN = 32  # weights. Every format's blocks are whole runs
-_TABLE = 16  # bytes that a byte shuffle picks from
+_NIBBLES = 16
+_QUAD = 4  # fp32 values in 16 bytes, which hold a run of 4-bit codes
 
 
 @functools.cache
-def _table(form: Format) -> torch.Tensor:
-    """The value at each position of each byte. A GPU's expression for it may take a CPU through slow subnormals."""
-    byte, position = Var("byte", form.dtype), Var("position", I32)
+def _tables(form: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each byte: the values of the codes in it, and its value as a scale."""
+    byte, position = Var("byte", U8), Var("position", I32)
     every = {
         byte: torch.arange(256, device="cpu").byte()[:, None],
         position: torch.arange(form.per_byte, device="cpu").int(),
     }
-    return scalar(form.value(byte, position), every, None)
-
-
-def _repeated(vector: Value, size: int, times: int) -> Value:
-    if size == 1:
-        return spread(vector, times)
-    return tirx.Shuffle([vector] * times, [n // times for n in range(size * times)])  # TIRx wants as many lanes in
+    return scalar(form.value(byte, position), every, None), scalar(form.scale(byte), every, None)
 
 
 class Matrix:
@@ -53,7 +52,6 @@ class Matrix:
     ) -> None:
         self.code, self.format, self.row, self.column = code, FORMATS[packed.format], row, column
         self.columns = packed.strides[-2]
-        self.block = self.format.block_of(self.columns)
         codes, scales = packed.stored
         self.codes, self.scales, self.scale_dtype = memories[codes], memories[scales], scales.dtype
         self.first_byte, self.row_bytes = first_word * codes.dtype.size, codes.strides[-2] * codes.dtype.size
@@ -68,26 +66,46 @@ class Matrix:
         parts = zip((self.row + row, self.column + column), self.format.block, self.scale_strides, strict=True)
         return sum(((at >> size.bit_length() - 1) * stride for at, size, stride in parts if size), self.first_scale)
 
+    def prefetch(self, row: Value, column: Value, ahead: int = 0) -> None:
+        """The codes `ahead` bytes on, and their scales if rows do not share them."""
+        self.code.prefetch(self.codes, self.byte_at(row, column) + ahead)
+        height, width = self.format.block
+        if height == 1 and width:
+            self.code.prefetch(self.scales, self.scale_at(row, column) + ahead * self.format.per_byte // width)
+
     def bytes(self, row: Value, column: Value, count: int) -> Value:
         return self.code.let("codes", load(self.codes, self.byte_at(row, column), count, self.byte_stride))
 
-    def scale(self, row: Value, column: Value, count: int, width: int) -> Value:
-        """The scales of `count` blocks, each over its share of a vector."""
-        stored = Var("scale", self.scale_dtype)
-        given = load(self.scales, self.scale_at(row, column), count, self.scale_strides[1])
-        return _repeated(evaluated(self.code, self.format.scale(stored), {stored: given}, count), count, width // count)
-
     def values(self, row: Value, column: Value, width: int) -> Value:
-        """Neighbouring codes' values, with no scale. More than one start a byte."""
+        """Neighbouring codes' values, which `scale` suits. More than one start a byte."""
         form, per_byte = self.format, self.format.per_byte
-        if per_byte == 1:
-            given = {Var("byte", form.dtype): self.bytes(row, column, width)}
-            return evaluated(self.code, form.value(*given, ZERO), given, width)
-        table = self.code.table(form.name, _table(form).flatten().tolist())
+        if form.dtype == F8:
+            return shrunk_fp8(self.bytes(row, column, width))
+        table = self.code.table(form.name, _tables(form)[0].flatten().tolist())
         places = [index(self.bytes(row, column + first, 1)) * per_byte for first in range(0, width, per_byte)]
         if width == 1:
             return load(table, places[0] + ((self.column + column) & per_byte - 1))
         return joined([load(table, place, per_byte) for place in places])
+
+    def scale(self, row: Value, column: Value, count: int, width: int) -> Value:
+        """The scales of `count` neighbouring blocks, each over its share of a vector."""
+        at, stride, share = self.scale_at(row, column), self.scale_strides[1], width // count
+        if self.scale_dtype == U8:
+            table = self.code.table(
+                f"{self.format.name}_scale", _tables(self.format)[1].repeat(1, _QUAD).flatten().tolist()
+            )
+            places = [index(load(self.scales, at + n * stride)) * _QUAD for n in range(count)]
+            return (
+                spread(load(table, places[0]), width)
+                if count == 1
+                else joined([load(table, place, share) for place in places])
+            )
+        scales = widen(load(self.scales, at, count, stride), self.scale_dtype)
+        scales = scales * tirx.const(FP8_SHRINK, "float32") if self.format.dtype == F8 else scales
+        # TIRx wants a shuffle to take as many lanes as it gives.
+        return (
+            spread(scales, width) if count == 1 else tirx.Shuffle([scales] * share, [n // share for n in range(width)])
+        )
 
     def weight(self, row: Value, column: Value) -> Value:
         return tirx.Mul(self.values(row, column, 1), self.scale(row, column, 1, 1))
@@ -99,62 +117,79 @@ class Spans:
     An order says which of the span's weights each element of the vectors holds.
     """
 
-    pair_order: list[int] | None = None  # for `pairs`, if it has them
+    blocks = 1  # in a span
 
     def __init__(self, matrix: Matrix, width: int) -> None:
         self.matrix, self.width = matrix, width
-        self.span = 2 * RUN if matrix.columns % (2 * RUN) == matrix.block[1] % (2 * RUN) == 0 else RUN
+        sizes = matrix.columns, matrix.format.block[1] or 0
+        self.span = RUN if any(size % (2 * RUN) for size in sizes) else 2 * RUN
         self.order = list(range(self.span))
 
     def floats(self, row: Value, column: Value) -> list[Value]:
         size, vectors = 2 * self.width, []  # 16-bit steps then fill a vector
         for first in range(0, self.span, size):
-            both = self.matrix.values(row, column + first, size)
+            both = self.matrix.code.let("values", self.matrix.values(row, column + first, size))
             vectors += [tirx.Shuffle([both], list(range(start, start + self.width))) for start in (0, self.width)]
         return vectors
 
-    def pairs(self, row: Value, column: Value) -> list[Value]:
-        raise NotImplementedError
-
     def scales(self, row: Value, column: Value) -> Value:
-        return self.matrix.scale(row, column, max(1, self.span // max(RUN, self.matrix.block[1])), self.width)
+        return self.matrix.code.let("scales", self.matrix.scale(row, column, self.blocks, self.width))
 
     def weights(self, row: Value, column: Value) -> list[Value]:
-        """`floats`, scaled."""
-        scales = self.matrix.code.let("scales", self.scales(row, column))
+        scales = self.scales(row, column)
         return [tirx.Mul(vector, scales) for vector in self.floats(row, column)]
 
 
-class _Nibbles(Spans):
-    """Looks 4-bit codes up, a vector of bytes at a time. Their values have so few bits that bf16 holds them."""
+class Nibbles(Spans):
+    """Looks a whole vector of 4-bit codes up in registers. Their values have so few bits that bf16 holds them."""
 
     def __init__(self, matrix: Matrix, width: int) -> None:
-        self.matrix, self.width, self.span, size = matrix, width, 8 * width, 4 * width
-        bits = _table(matrix.format)[:_TABLE, 0].view(torch.int32).repeat(size // _TABLE)
+        self.matrix, self.width, self.span, self.blocks = matrix, width, 8 * width, width // _QUAD
+        bits = _tables(matrix.format)[0][:_NIBBLES, 0].view(torch.int32)
         assert not (bits & 0xFFFF).any()
-        self.tables = [constants((bits >> shift & 0xFF).tolist(), "uint8") for shift in (16, 24)]
-        # A shuffle is cheap if it keeps each byte within its 16.
-        self.halves = [[at for at in range(size) if at % _TABLE // (_TABLE // 2) == half] for half in (0, 1)]
-        vectors = [[2 * at + nibble for at in half] for nibble in (0, 1) for half in self.halves]
-        self.pair_order = [weight for vector in vectors for weight in vector]
-        self.order = [weight for vector in vectors for parity in (0, 1) for weight in vector[parity::2]]
+        self.table: list[int] = (bits >> 16 & 0xFFFF).tolist()
+        self.pair_order = [weight for vector in self.arrangement() for weight in vector]
+        self.order = [weight for vector in self.arrangement() for parity in (0, 1) for weight in vector[parity::2]]
+
+    def arrangement(self) -> list[list[int]]:
+        return [list(range(nibble, self.span, 4)) for nibble in range(4)]
 
     def pairs(self, row: Value, column: Value) -> list[Value]:
-        code, size, vectors = self.matrix.code, 4 * self.width, []
-        codes = self.matrix.bytes(row, column, size)
-        for nibbles in (codes & tirx.const(15, "uint8"), codes >> tirx.const(4, "uint8")):
-            found = [
-                code.let("byte", tirx.call_pure_extern(f"uint8x{size}", "look_up", t, nibbles)) for t in self.tables
-            ]
-            for half in self.halves:
-                pairs = tirx.Shuffle(found, [byte for at in half for byte in (at, size + at)])
-                vectors.append(code.let("pairs", tirx.reinterpret(f"uint16x{size // 2}", pairs)))
-        return vectors
+        kind = f"uint16x{2 * self.width}"
+        codes = tirx.reinterpret(kind, self.matrix.bytes(row, column, 4 * self.width))
+        table = constants(self.table * (2 * self.width // _NIBBLES), "uint16")
+        return [self.look_up(kind, table, codes >> tirx.const(shift, "uint16")) for shift in (0, 4, 8, 12)]
+
+    def look_up(self, kind: str, table: Value, places: Value) -> Value:
+        return self.matrix.code.let("found", tirx.call_pure_extern(kind, "look_up", table, places))
 
     def floats(self, row: Value, column: Value) -> list[Value]:
         return [vector for pairs in self.pairs(row, column) for vector in parted(pairs, self.width)]
 
 
+class _NibblesByBytes(Nibbles):
+    """For a form that looks up bytes: a value's two are found apart, and then joined."""
+
+    def halves(self) -> list[list[int]]:
+        """A shuffle is cheap if it keeps each byte within its 16."""
+        return [[at for at in range(4 * self.width) if at // 8 % 2 == half] for half in (0, 1)]
+
+    def arrangement(self) -> list[list[int]]:
+        return [[2 * at + nibble for at in half] for nibble in (0, 1) for half in self.halves()]
+
+    def pairs(self, row: Value, column: Value) -> list[Value]:
+        size, vectors = 4 * self.width, []
+        tables = [constants([bits >> shift & 0xFF for bits in self.table] * self.blocks, "uint8") for shift in (0, 8)]
+        codes = self.matrix.bytes(row, column, size)
+        for nibbles in (codes & tirx.const(15, "uint8"), codes >> tirx.const(4, "uint8")):
+            found = [self.look_up(f"uint8x{size}", table, nibbles) for table in tables]
+            for half in self.halves():
+                pairs = tirx.Shuffle(found, [byte for at in half for byte in (at, size + at)])
+                vectors.append(self.matrix.code.let("pairs", tirx.reinterpret(f"uint16x{size // 2}", pairs)))
+        return vectors
+
+
 def spans_of(matrix: Matrix, form: Form) -> Spans:
-    looks_up = form.look_up and matrix.format.per_byte == 2 and matrix.columns >= 8 * form.width
-    return (_Nibbles if looks_up else Spans)(matrix, form.width)
+    if form.look_up and matrix.format.per_byte == 2 and matrix.columns >= 8 * form.width:
+        return (Nibbles if form.pair_dot else _NibblesByBytes)(matrix, form.width)
+    return Spans(matrix, form.width)

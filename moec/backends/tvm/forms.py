@@ -28,8 +28,7 @@ define linkonce_odr <32 x i16> @to_pairs(<16 x float> %first, <16 x float> %seco
 """
 
 
-def _pshufb(intrinsic: str, size: int) -> str:
-    vector = f"<{size} x i8>"
+def _look_up(intrinsic: str, vector: str) -> str:
     return f"""
 declare {vector} @{intrinsic}({vector}, {vector})
 define linkonce_odr {vector} @look_up({vector} %table, {vector} %places) alwaysinline {{
@@ -37,6 +36,10 @@ define linkonce_odr {vector} @look_up({vector} %table, {vector} %places) alwaysi
   ret {vector} %found
 }}
 """
+
+
+_VPERMW = _look_up("llvm.x86.avx512.permvar.hi.512", "<32 x i16>")
+_VPSHUFB = _look_up("llvm.x86.avx2.pshuf.b", "<32 x i8>")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,9 @@ class Form:
     # LLVM IR for `pair_dot`, which adds the products of two bf16 pairs to each fp32 lane, and for `to_pairs`, which
     # rounds two fp32 vectors into one.
     pair_dot: str = ""
-    look_up: str = ""  # and for `look_up`, which picks bytes from a table in each 16 bytes of a vector
+    # And for `look_up`, which picks from a table of 16 that is repeated to fill a vector: pairs of bytes by their low
+    # bits where the form has `pair_dot`, and else bytes.
+    look_up: str = ""
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
@@ -58,10 +63,8 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "a
 
 # The fastest first.
 FORMS = {
-    "avx512": Form(
-        "avx512", 16, 6, _AVX512, "x86-64-v4", ("+avx512bf16",), _VDPBF16PS, _pshufb("llvm.x86.avx512.pshuf.b.512", 64)
-    ),
-    "avx2": Form("avx2", 8, 3, _AVX2, "x86-64-v3", look_up=_pshufb("llvm.x86.avx2.pshuf.b", 32)),
+    "avx512": Form("avx512", 16, 6, _AVX512, "x86-64-v4", ("+avx512bf16",), _VDPBF16PS, _VPERMW),
+    "avx2": Form("avx2", 8, 3, _AVX2, "x86-64-v3", look_up=_VPSHUFB),
     "portable": Form("portable", 4, 2),
 }
 

@@ -16,7 +16,7 @@ from moec.backends.tvm.scalars import multiply_add, parted, type_name, widen
 from moec.ir.dtype import BF16, F32, DType
 
 GROUP = 4  # accumulators in each row of a micro-kernel
-PREFETCH_BYTES = 512
+_PREFETCH_BYTES = 512
 _PACKED_VALUES = 2**17  # bounds a thread's memory, whatever the schedule
 _PANEL_DEPTH = 32
 _DEPTHS_AT_ONCE = 8
@@ -228,7 +228,7 @@ class AlongDepth(_Product):
 
         def advance(top: Value, height: int, line: Value) -> None:
             for start in starts:
-                self.code.prefetch(right.memory, start + PREFETCH_BYTES // right.dtype.size + line * self.step)
+                self.code.prefetch(right.memory, start + _PREFETCH_BYTES // right.dtype.size + line * self.step)
             self.add_line([partial(self.operands, start) for start in starts], top, height, line)
 
         return advance

@@ -7,12 +7,13 @@ from functools import partial
 from tvm import tirx
 
 from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, round_up
-from moec.backends.tvm.decode import RUN, Matrix, spans_of
+from moec.backends.tvm.decode import RUN, Matrix, Nibbles, spans_of
 from moec.backends.tvm.forms import Form
-from moec.backends.tvm.multiply import GROUP, PREFETCH_BYTES, Advance, AlongColumns, AlongDepth, Left, Right, quotient
+from moec.backends.tvm.multiply import GROUP, Advance, AlongColumns, AlongDepth, Left, Right, quotient
 from moec.backends.tvm.scalars import multiply_add, spread, type_name, widen
 from moec.ir.dtype import BF16
 
+_PREFETCH_BYTES = 2048  # far, since decoding leaves the processor little room to run ahead by itself
 _STREAM_ROWS = 4  # that share one decoding
 
 
@@ -43,8 +44,8 @@ class _AlongDepth(AlongDepth):
         in_pairs = bool(self.form.pair_dot) and self.left.dtype == BF16
 
         def few() -> None:
-            order = self.spans.pair_order if in_pairs else None
-            self.arrange_left(order is not None, order or self.spans.order)
+            paired = in_pairs and isinstance(self.spans, Nibbles)
+            self.arrange_left(paired, self.spans.pair_order if paired else self.spans.order)
             self.stream()
 
         def many() -> None:
@@ -75,18 +76,13 @@ class _AlongDepth(AlongDepth):
                     packed, row * self.row_length + step * span, values if paired else widen(values, left.dtype), span
                 )
 
-    def fetch(self, row: Value, column: Value, ahead: int) -> None:
-        """Prefetch the codes this many bytes on, and their scales."""
-        matrix = self.matrix
-        self.code.prefetch(matrix.codes, matrix.byte_at(row, column) + ahead)
-
     def streamed(self, columns: list[Value]) -> Advance:
         code, spans, size = self.code, self.spans, self.width * (2 if self.paired else 1)
 
         def advance(top: Value, height: int, line: Value) -> None:
             at = code.let("at", self.span_at(line * self.span))
             for n, column in enumerate(columns):
-                self.fetch(column, at, PREFETCH_BYTES)
+                self.matrix.prefetch(column, at, _PREFETCH_BYTES)
                 # A scale multiplies the span's sum, and not each weight.
                 sums = [spread(tirx.const(-0.0, "float32"), self.width)] * height
                 for part, vector in enumerate((spans.pairs if self.paired else spans.floats)(column, at)):
@@ -94,7 +90,7 @@ class _AlongDepth(AlongDepth):
                     for row in range(height):
                         place = (top + row) * self.row_length + line * self.span + part * size
                         sums[row] = code.let("part", multiply_add(load(self.packed, place, size), vector, sums[row]))
-                scales = code.let("scales", spans.scales(column, at))
+                scales = spans.scales(column, at)
                 for row in range(height):
                     slot = row * GROUP + n
                     code.store(self.sums, slot, multiply_add(sums[row], scales, load(self.sums, slot)))
@@ -106,7 +102,7 @@ class _AlongDepth(AlongDepth):
 
     def scaled(self, column: Value, at: Value) -> list[Value]:
         at = self.code.let("at", self.span_at(at))
-        self.fetch(column + GROUP, at, 0)
+        self.matrix.prefetch(column + GROUP, at)
         vectors = self.spans.weights(column, at)
         if not self.paired:
             return vectors
@@ -146,4 +142,4 @@ class _AlongColumns(AlongColumns):
         if self.transposed:
             step = LINE_BYTES * self.matrix.format.per_byte
             with self.code.loop("line", quotient(self.right.count + (step - 1), step)) as line:
-                self.code.prefetch(self.matrix.codes, self.matrix.byte_at(depth, line * step))
+                self.matrix.prefetch(depth, line * step)

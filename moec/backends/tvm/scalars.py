@@ -6,18 +6,19 @@ Nodes are built directly, since TIRx's operators fold `x + 0.0` and the like. bf
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from tvm import tirx
 
 from moec.backends.tvm.code import Code, Value, type_of
 from moec.ir.dtype import BF16, BOOL, F8, F32, DType
-from moec.ir.expr import Call, Const, Expr, walk
+from moec.ir.expr import Call
 
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
 _EXP_RANGE = (-104.0, 89.0)  # beyond these, fp32 has only 0 and infinity
 _QUIET_NAN = 0x7FC0
+FP8_SHRINK = 256.0
 
 
 def type_name(dtype: DType) -> str:
@@ -42,16 +43,21 @@ def _short(number: int) -> Value:
     return tirx.const(number, "int16")
 
 
+def shrunk_fp8(value: Value) -> Value:
+    """Moved to an fp16's places, the bits read as the value over `FP8_SHRINK`."""
+    # The sign is also in the exponent's top bit. Adding one to a NaN alone carries into that bit, so the `xor` leaves
+    # it set there and clears it elsewhere.
+    moved = tirx.Cast(_like(value, "int16"), tirx.reinterpret(_like(value, "int8"), value)) << _short(7)
+    half = tirx.reinterpret(_like(value, "float16"), moved ^ (moved + _short(1 << 7)) & _short(1 << 14))
+    return tirx.Cast(_like(value, "float32"), half)
+
+
 def widen(value: Value, dtype: DType) -> Value:
     """One stored value, or a vector of them, in fp32."""
     if dtype == BF16:
         return tirx.reinterpret(_like(value, "float32"), tirx.Cast(_like(value, "uint32"), value) << _unsigned(16))
     if dtype == F8:
-        # Moved to an fp16's places, the bits read as the value over 256, with the sign again in the exponent's top
-        # bit. Adding one to a NaN alone carries into that bit, so the `xor` sets it there and clears it elsewhere.
-        moved = tirx.Cast(_like(value, "int16"), tirx.reinterpret(_like(value, "int8"), value)) << _short(7)
-        half = tirx.reinterpret(_like(value, "float16"), moved ^ (moved + _short(1 << 7)) & _short(1 << 14))
-        return tirx.Cast(_like(value, "float32"), half) * _float(256.0)
+        return shrunk_fp8(value) * _float(FP8_SHRINK)
     return value if dtype == F32 else tirx.Cast(_like(value, "float32"), value)
 
 
@@ -160,14 +166,3 @@ def spell(code: Code, node: Call, args: list[Value]) -> Value:
 
 def spread(value: Value, width: int) -> Value:
     return value if width == 1 else tirx.Broadcast(value, width)
-
-
-def evaluated(code: Code, root: Expr, given: Mapping[Expr, Value], width: int) -> Value:
-    """An expression on vectors of its variables' values."""
-    values = dict(given)
-    for node in walk(root):
-        if isinstance(node, Const):
-            values[node] = spread(tirx.const(node.value, type_name(node.dtype)), width)
-        elif isinstance(node, Call):
-            values[node] = spell(code, node, [values[arg] for arg in node.args])
-    return code.opaque("decoded", values[root])  # TVM's analyser fails on a comparison of vectors
