@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from machines import offset
 
 from moec import LayerSpec
+from moec.ir.formats import FORMATS
 from moec.ir.schedule import Schedule, Tiling
 from moec.runtime.layout import STACKED
 
@@ -64,6 +65,18 @@ def specs(draw):
     )
 
 
+@st.composite
+def packed_specs(draw):
+    spec, formats = draw(specs()), one_of(("model", *FORMATS))
+    weights, shared_weights = draw(one_of(tuple(FORMATS))), draw(formats) if spec.shared else "model"
+    # Sizes that FP8 blocks divide or do not, and whole groups for the 4-bit formats.
+    four_bit = "4" in (weights[-1], shared_weights[-1])
+    width = one_of((32, 64, 96, 128, 160, 256, 288)) | (st.nothing() if four_bit else st.integers(17, 300))
+    sizes = {name: draw(width) for name in ("hidden", "intermediate", "shared") if getattr(spec, name)}
+    activations = draw(one_of(("fp8", "model"))) if "fp8" in weights + shared_weights else "model"
+    return spec.replace(**sizes, weights=weights, shared_weights=shared_weights, activations=activations)
+
+
 def tilings(rows, cols, depth, **more):
     common = {
         "warps": one_of((4, 2, 8)),
@@ -109,11 +122,11 @@ class Call:
     seed: int
 
 
-def calls(family):
+def calls(family, packed=False):
     return st.builds(
         Call,
         tokens=st.integers(1, {"decode": 5, "stream": 40, "tile": 150}[family]),
-        spec=specs(),
+        spec=specs() | packed_specs() if packed else specs(),
         schedule=schedules(family),
         dtype=one_of((torch.bfloat16, torch.float32, torch.float16)),
         layout=one_of(LAYOUTS),

@@ -1,41 +1,18 @@
-"""Random specs, schedules and layouts against the interpreter. MOEC_FUZZ=N tries N fresh calls in each family."""
-
-import os
+"""Random specs, schedules and layouts against the interpreter: a slice of what `fuzz.py` runs."""
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, reject, settings
-from machines import SMALL, TOKENS, assert_exact, only
-from strategies import calls, laid_out
+from fuzz import fuzz
+from machines import SMALL, TOKENS, only
 
-from moec.errors import TargetError
 from moec.runtime.check import compare
 
-FUZZ = int(os.environ.get("MOEC_FUZZ", 0))
 EXAMPLES = {"simulated": 12, "gpu": 5, "cpu": 3}  # a build takes longer than a simulation
 
 
 def test_random_calls_match_the_interpreter(machine, family):
-    @settings(
-        max_examples=FUZZ or EXAMPLES[machine.name],
-        derandomize=not FUZZ,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(calls(family))
-    def check(call):
-        op = machine.compile(call.spec, schedule=call.schedule)
-        tensors = laid_out(machine.inputs(op, call.tokens, call.dtype, given=call.given, seed=call.seed), call.layout)
-        try:
-            assert_exact(op, tensors)
-        except TargetError as error:
-            if "bytes of shared memory" not in str(error):
-                raise
-            reject()
-
-    check()
+    cases, failures = fuzz(machine, family, EXAMPLES[machine.name], each=2)
+    assert cases and not failures
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -151,7 +151,7 @@ class _Lowering:
         if isinstance(op, g.Outer | g.GroupedOuter):
             ranges.sort(key=lambda item: (Role.unit, Role.rows, Role.cols).index(item.axis.role))
         stage = self.stages.get(op, "")
-        if group := self.groups.get((op.dims, stage)):
+        if group := op.group if isinstance(op, g.Quantize) else self.groups.get((op.dims, stage)):
             ranges[-1:] = packed.group_ranges(ranges[-1].axis, group)
             at[op.dims[-1]] = (ranges[-1].axis,)
         place = self.allocate(op, sizes).load(*_index(op, at))

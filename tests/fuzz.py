@@ -1,0 +1,101 @@
+"""Differential fuzzing against the interpreter. From the checkout:
+
+python tests/fuzz.py cpu --programs 250 --each 40 --seed 1
+
+A program is a random spec, schedule, dtype and layout. Each of its cases has its own token count, values and routing.
+"""
+
+import argparse
+import random
+import sys
+import traceback
+
+import hypothesis
+import torch
+from machines import MACHINES, SIMULATED_TVM
+from strategies import calls, laid_out
+
+from moec.errors import TargetError
+from moec.ir.schedule import FAMILIES
+from moec.runtime.check import compare
+from moec.scheduling.shape import bucket
+
+ROUTINGS = ("random", "one token", "tied", "skewed", "unused slots")
+
+
+def steer(tensors, routing, choices):
+    """Make the routing a hard one, in place."""
+    for name, tensor in tensors.items():
+        if routing == "one token" and name in ("x", "router_input", "ids", "token_ids"):
+            tensor[1:] = tensor[0].clone()
+        elif routing == "tied" and name in ("router", "router_bias", "selection_bias"):
+            tensor.zero_()
+        elif routing == "skewed" and name in ("router_bias", "selection_bias"):
+            tensor[0] += 2
+        elif routing == "unused slots" and name == "ids":
+            tensor[::2, 0], tensor[1::3, -1] = -1, choices
+        elif name == "ids":
+            tensor[tensor >= choices] = -1
+
+
+def run_case(machine, op, call, source):
+    most = bucket(call.tokens)  # so that the cases share their kernels
+    tokens, routing = source.randint(most // 2 + 1, most), source.choice(ROUTINGS)
+    tensors = machine.inputs(
+        op, tokens, call.dtype, given=(*call.given, *call.spec.scales), seed=source.getrandbits(30)
+    )
+    steer(tensors, routing, call.spec.choices)
+    found = compare(op, laid_out(tensors, call.layout))
+    assert found.passed, (found, tokens, routing)
+
+
+def fuzz(machine, family, programs, each, seed=0):
+    """How many cases ran, and a description of each program that failed."""
+    cases, failures, seen = 0, [], set()
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=programs,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(calls(family, packed=machine.backend == "auto"))
+    def check(call):
+        nonlocal cases
+        hypothesis.assume(call.spec not in seen)  # hypothesis likes to vary one thing at a time
+        seen.add(call.spec)
+        op, source = machine.compile(call.spec, schedule=call.schedule), random.Random(call.seed)
+        try:
+            for _ in range(each):
+                run_case(machine, op, call, source)
+                cases += 1
+        except Exception as error:
+            hypothesis.assume(not (isinstance(error, TargetError) and "bytes of shared memory" in str(error)))
+            failures.append(f"{call}\n{traceback.format_exc(-2, chain=False)}")
+
+    check()
+    return cases, failures
+
+
+def main():
+    machines = {str(machine): machine for machine in (*MACHINES, SIMULATED_TVM)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("machine", choices=machines)
+    parser.add_argument("--programs", type=int, default=30, help="shared among the families")
+    parser.add_argument("--each", type=int, default=2, help="cases for each program")
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    torch.use_deterministic_algorithms(True, warn_only=True)  # so that outputs and scratch start as NaN
+    failed = False
+    for family in FAMILIES:
+        programs = -(-options.programs // len(FAMILIES))
+        cases, failures = fuzz(machines[options.machine], family, programs, options.each, options.seed)
+        print(*failures, f"{family}: {cases} cases passed, {len(failures)} programs failed", sep="\n", flush=True)
+        failed |= bool(failures)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
