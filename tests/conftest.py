@@ -72,3 +72,13 @@ def use_form(monkeypatch):
 
     yield use
     forget()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Processes for gloo, which start when they are first needed."""
+    from ranks import Ranks
+
+    pool = Ranks()
+    yield pool
+    pool.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ def read_layer(
     source: str | os.PathLike[str],
     layer: int,
     *,
-    experts: Sequence[int] | None = None,
+    experts: Sequence[int] | Callable[[int], Sequence[int]] | None = None,
     shard: tuple[int, int] = (0, 1),
     weights: str | None = None,
     activations: str | None = None,
@@ -45,6 +45,7 @@ def read_layer(
     """Layer `layer` of a model's folder or hub id. Only the files that hold what is asked for are fetched or opened.
 
     `experts` picks the routed experts whose weights and biases are read, in that order; the router is always whole.
+    It may be a function of their number.
     `shard` is (index, count), of `spec.shard(count)`. `weights` converts to another format, or decodes for "model".
     """
     checkpoint = Checkpoint(source, revision)
@@ -56,7 +57,7 @@ def read_layer(
         if not isinstance(shard, tuple | list) or len(shard) != 2:
             raise SpecError(f"shard must be (index, count), not {checks.show(shard)}")
         spec, index = spec.shard(shard[1]), checks.integer("the shard's index", shard[0], 0, shard[1] - 1)
-        ids = range(spec.experts) if experts is None else experts
+        ids = range(spec.experts) if experts is None else experts(spec.experts) if callable(experts) else experts
         ids = [checks.integer("an entry of experts", expert, 0, spec.experts - 1) for expert in ids]
     except SpecError as error:
         raise SpecError(f"{checkpoint.label}: {error}") from error.__cause__

@@ -139,15 +139,21 @@ class MoE(nn.Module):
 
         `shard` is (index, count), for `spec.shard(count)`. `weights` converts the experts to another format, and
         "model" or `packed=False` decodes them. The other keywords are the constructor's; `dtype` is the model's own
-        by default.
+        by default. With `expert_parallel`, a rank reads only its own experts.
         """
         from moec.checkpoints.layer import read_layer
 
         weights = "model" if options.get("packed") is False else weights
         device, dtype = options.pop("device", None), options.pop("dtype", None)
+        experts = None
+        if (ranks := options.get("expert_parallel")) is not None:
+            from moec.parallel.layer import share_of
+
+            experts, device = share_of(ranks, options.get("placement"), device)
         spec, tensors, dtype = read_layer(
             source,
             layer,
+            experts=experts,
             shard=shard,
             weights=weights,
             activations=activations,
@@ -159,7 +165,10 @@ class MoE(nn.Module):
         if "hash_table" in tensors:
             options["vocabulary"] = len(tensors["hash_table"])
         made = cls(spec, device="meta", dtype=dtype, **options)
-        made.load_state_dict(tensors, assign=True)
+        if made.sharding:
+            made.sharding.adopt(made, tensors)
+        else:
+            made.load_state_dict(tensors, assign=True)
         return made.eval()
 
     def _hold_packed(self, spec: LayerSpec, tensors: dict[str, Tensor]) -> None:
@@ -267,6 +276,8 @@ class MoE(nn.Module):
         return self
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.sharding:
+            self.sharding.before_loading(self, state_dict, prefix)
         prepare_to_load(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.moec_tally.move(next(self.parameters()).device)

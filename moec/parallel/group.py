@@ -15,9 +15,12 @@ from moec.spec import checks
 
 _NAMED = 4  # in a message
 
+Device = torch.device | str | int | None
 
-def mesh_of(ranks: object, device: torch.device | None) -> DeviceMesh:
+
+def mesh_of(ranks: object, device: Device) -> DeviceMesh:
     """A group's mesh is on the device that was asked for, or else on the one that its backend serves."""
+    device = None if device is None else torch.device(device)
     if isinstance(ranks, dist.ProcessGroup):
         usual = "cuda" if "nccl" in dist.get_backend(ranks) else "cpu"
         with torch.device("cpu"):
@@ -32,6 +35,12 @@ def mesh_of(ranks: object, device: torch.device | None) -> DeviceMesh:
     if device and device.type not in ("meta", ranks.device_type):
         raise InputError(f"device is {device}, and the mesh is on {ranks.device_type}")
     return ranks
+
+
+def own_device(mesh: DeviceMesh, device: Device) -> torch.device:
+    """Where this rank computes, even while its weights are on the meta device."""
+    named = device is not None and torch.device(device).type != "meta"
+    return torch.empty(0, device=device if named else mesh.device_type).device
 
 
 @contextmanager

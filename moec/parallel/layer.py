@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from moec.errors import InputError
 from moec.nn.load import check_number
 from moec.nn.moe import MoE
-from moec.parallel.group import agree, mesh_of
+from moec.parallel.group import Device, agree, mesh_of, own_device
 from moec.parallel.op import ShardedLayer
 from moec.parallel.placement import Placement, check_count
 from moec.parallel.weights import Sharding
@@ -24,39 +24,55 @@ from moec.runtime import layout
 from moec.scheduling.shape import MAX_TOKENS
 
 
-def distribute(layer: MoE, ranks: object, placement: Placement | None, device: torch.device | str | int | None) -> None:
+def distribute(layer: MoE, ranks: object, placement: Placement | None, device: Device) -> None:
     """Give a layer that is on the meta device its share of the weights, and the op that runs the exchanges."""
     if ranks is None:
         raise InputError("a placement needs expert_parallel, the ranks that it places experts on")
-    if not isinstance(placement, Placement | None):
-        raise InputError(f"placement must be a moec.Placement, not {type(placement).__name__}")
-    asked = None if device is None else torch.device(device)
-    mesh, spec, definition = mesh_of(ranks, asked), layer.spec, layer.op.definition
+    mesh, spec, definition = mesh_of(ranks, device), layer.spec, layer.op.definition
     tensors = dict((*layer.named_parameters(), *layer.named_buffers()))
     facts = {
         **spec.to_dict(),
         "the class": type(layer).__name__,
         "dtype": str(tensors["router"].dtype),
-        "placement": placement and placement.held,
+        "placement": getattr(placement, "held", None),
         "the weights": {name: (str(tensor.dtype), *tensor.shape) for name, tensor in tensors.items()},
     }
     agree(facts, mesh)  # first, so that every rank gets the same error
-    if placement and (placement.experts, placement.ranks) != (spec.experts, mesh.size(-1)):
-        raise InputError(
-            f"the placement has {placement.experts} experts on {placement.ranks} ranks, "
-            f"and the layer {spec.experts} on {mesh.size(-1)}"
-        )
+    layer.sharding = sharding = Sharding(mesh, spec.experts, placement, device)
     if placement and placement.replicated and definition.batch_invariant:
         raise InputError("a token's replica depends on its position, so batch_invariant needs a placement with none")
 
     graph = definition.graph()
     inputs = per_expert(graph)
-    divided = [keyword for keyword in tensors if layout.supplied(graph, keyword)[0].name in inputs]
-    home = torch.empty(0, device=asked if asked and asked.type != "meta" else mesh.device_type).device
-    layer.sharding = Sharding(mesh, spec.experts, divided, placement)
-    layer.op = ShardedLayer(definition, layer.sharding, home)
-    deferred = (asked or torch.get_default_device()).type == "meta"
-    layer.sharding.adopt(layer, torch.device("meta") if deferred else home)
+    sharding.divided = frozenset(name for name in tensors if layout.supplied(graph, name)[0].name in inputs)
+    layer.op = ShardedLayer(definition, sharding)
+    home = "meta" if torch.empty(0, device=device).is_meta else sharding.device
+    for name, whole in tensors.items():
+        shape = (len(sharding.held), *whole.shape[1:]) if name in sharding.divided else whole.shape
+        sharding.adopt(layer, {name: whole.new_empty(shape, device=home)})
+    layer.register_state_dict_post_hook(_after_saving)
+    if not all(sharding.placement.held):
+        layer.register_forward_pre_hook(_refuse_fsdp)
+
+
+def share_of(
+    ranks: object, placement: Placement | None, device: Device
+) -> tuple[Callable[[int], Sequence[int]], Device]:
+    """Before a layer exists: this rank's experts, as a function of their number, and its device."""
+    mesh = mesh_of(ranks, device)
+    home = "meta" if torch.empty(0, device=device).is_meta else own_device(mesh, device)
+    return lambda experts: Sharding(mesh, experts, placement, device).held, home
+
+
+def _after_saving(layer: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    layer.sharding.after_saving(state, prefix)
+
+
+def _refuse_fsdp(layer: Any, _: Any) -> None:
+    """FSDP's backward pass would fail on a rank's empty gradient, and leave the others waiting."""
+    if getattr(layer, "_is_fsdp_managed_module", False) and torch.is_grad_enabled():
+        even = layer.sharding.even
+        raise InputError(f"FSDP needs an expert on every rank, and {even.experts} on {even.ranks} leave the last none")
 
 
 def _sharded(model: nn.Module) -> dict[str, Any]:

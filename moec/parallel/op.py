@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moec.errors import InputError
 from moec.ir.graph import Graph
+from moec.ir.target import Target
 from moec.parallel import transfer
 from moec.parallel.exchange import ExactExchange, Exchange, FixedExchange, Wait, parcel
 from moec.parallel.placement import Seating
@@ -22,6 +23,7 @@ from moec.runtime import layout
 from moec.runtime.call import output_types
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.definition import Definition, decode
+from moec.runtime.devices import resolve_target
 from moec.runtime.kinds import Example
 from moec.runtime.ops import unwritten
 
@@ -58,9 +60,9 @@ class Program:
 
 
 @lru_cache(256)
-def program(text: str, entry: str, given: frozenset[str], ranks: int, held: int, fixed: bool) -> Program:
+def program(text: str, entry: str, given: frozenset[str], device: str, ranks: int, held: int, fixed: bool) -> Program:
     definition = decode(text)
-    graph = shard(definition.graph(entry, given), ranks)
+    graph = shard(definition.graph(entry, given, device), ranks)
     parts = cut(graph, max(held, 1), everyone=fixed)  # a rank with no experts never runs that part
     before, beside, after = (one and Part(definition, one) for one in (parts.before, parts.beside, parts.after))
     return Program(graph, parts, before, beside, Part(definition, parts.experts), after)
@@ -76,8 +78,8 @@ class Call:
         text, signature, tensors = layer.arguments(entry, sharding.local(given))
         self.shapes = layer.checked(signature, tensors)
         named = dict(zip(signature.split()[1:], tensors, strict=True))
-        optional, fixed = frozenset(named) & {"ids", "residual"}, layer.max_tokens is not None
-        self.program = program(text, entry, optional, sharding.placement.ranks, len(sharding.held), fixed)
+        where = layer.target.device, sharding.placement.ranks, len(sharding.held)
+        self.program = program(text, entry, frozenset(named), *where, layer.max_tokens is not None)
         graph = self.program.graph
         self.learns = any(named[name].requires_grad for name in named if not layout.has_tokens(graph, name))
         self.values = {
@@ -96,7 +98,9 @@ class Call:
         self.give_back()
         self.compute(self.program.after)
         names = self.program.names.results.values()
-        return [self.values[name].reshape(shape) for name, shape in zip(names, self.shapes, strict=True)]
+        # The results are this call's own. As views they would lose FSDP's hooks to an in-place `+=`.
+        results = zip(names, self.shapes, strict=True)
+        return [torch.ops.aten._unsafe_view(self.values[name], shape) for name, shape in results]
 
     def compute(self, part: Part | None) -> None:
         if part:
@@ -156,11 +160,15 @@ class Call:
 class ShardedLayer(CompiledLayer):
     """The op of an expert-parallel layer. It takes that layer's weights, and this rank's own tokens."""
 
-    def __init__(self, definition: Definition, sharding: Sharding, device: torch.device) -> None:
+    def __init__(self, definition: Definition, sharding: Sharding) -> None:
         super().__init__(definition)
-        self.sharding, self.seating = sharding, Seating(sharding.placement, device)
+        self.sharding, self.seating = sharding, Seating(sharding.placement, sharding.device)
         self.max_tokens: int | None = None  # set by `moec.fixed_exchange`
         self._checked: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
+
+    @cached_property
+    def target(self) -> Target:
+        return resolve_target(self.definition.target, self.sharding.device, self.definition.simulate)
 
     @torch.compiler.disable
     def _run(self, entry: str, given: dict[str, Any]) -> list[Tensor]:
@@ -169,7 +177,7 @@ class ShardedLayer(CompiledLayer):
         if entry == "grouped":
             raise InputError("`grouped` takes rows that are already with their experts; use moec.compile's op for it")
         call = Call(self, entry, given)
-        with torch.autocast(self.sharding.mesh.device_type, enabled=False):  # the call has converted its inputs
+        with torch.autocast(self.sharding.device.type, enabled=False):  # the call has converted its inputs
             return call.run()
 
     def checked(self, signature: str, tensors: list[Tensor]) -> list[tuple[int, ...]]:

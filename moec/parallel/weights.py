@@ -9,12 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from moec.errors import InputError
-from moec.parallel.group import gather, talking
+from moec.parallel.group import Device, gather, mesh_of, own_device, talking
 from moec.parallel.placement import Placement
 
 if TYPE_CHECKING:
@@ -27,9 +26,19 @@ class Sharding:
     Under a planned `placement` the experts' weights are instead plain tensors of this rank's slots.
     """
 
-    def __init__(self, mesh: DeviceMesh, experts: int, divided: Sequence[str], placement: Placement | None) -> None:
-        self.mesh, self.divided, self.planned = mesh, frozenset(divided), placement is not None
-        self.even = Placement.even(experts, mesh.size(-1))
+    divided: frozenset[str] = frozenset()  # the experts' weights
+
+    def __init__(self, ranks: object, experts: int, placement: Placement | None, device: Device) -> None:
+        self.mesh = mesh = mesh_of(ranks, device)
+        self.device = own_device(mesh, device)
+        self.even, self.planned = Placement.even(experts, mesh.size(-1)), placement is not None
+        if not isinstance(placement, Placement | None):
+            raise InputError(f"placement must be a moec.Placement, not {type(placement).__name__}")
+        if placement and (placement.experts, placement.ranks) != (experts, mesh.size(-1)):
+            raise InputError(
+                f"the placement has {placement.experts} experts on {placement.ranks} ranks, "
+                f"and the layer {experts} on {mesh.size(-1)}"
+            )
         self.placement = placement or self.even
         self.held = self.placement.held[mesh.get_local_rank(mesh.ndim - 1)]
 
@@ -37,19 +46,15 @@ class Sharding:
     def group(self) -> dist.ProcessGroup:
         return self.mesh.get_group(self.mesh.ndim - 1)
 
-    def adopt(self, layer: MoE, device: torch.device) -> None:
-        """Replace the layer's whole tensors, which are on the meta device, by room for this rank's parts."""
-        for name, whole in (*layer.named_parameters(), *layer.named_buffers()):
-            shape = (len(self.held), *whole.shape[1:]) if name in self.divided else whole.shape
-            tensor = whole.new_empty(shape, device=device)
-            if not self.planned if name in self.divided else isinstance(whole, nn.Parameter):
-                tensor = self.whole(name, tensor)
-            if isinstance(whole, nn.Parameter):
-                tensor = nn.Parameter(tensor, whole.requires_grad and not self.planned)
+    def adopt(self, layer: MoE, parts: Mapping[str, Tensor]) -> None:
+        """Make this rank's `parts` the layer's tensors of those names."""
+        for name, tensor in parts.items():
+            old = getattr(layer, name)
+            if isinstance(old, nn.Parameter):
+                tensor = tensor if self.planned and name in self.divided else self.whole(name, tensor)
+                tensor = nn.Parameter(tensor, old.requires_grad and not self.planned)
             setattr(layer, name, tensor)
-        layer.moec_tally.move(device)
-        layer.register_load_state_dict_pre_hook(_before_loading)
-        layer.register_state_dict_post_hook(_after_saving)
+            layer.moec_tally.move(tensor.device)
 
     def whole(self, name: str, local: Tensor) -> DTensor:
         """From each rank's even share of an expert weight, or its copy of another."""
@@ -117,6 +122,24 @@ class Sharding:
         order = [expert for experts in incoming for expert in experts]
         return arrived[[order.index(expert) for expert in new.held[rank]]].view(local.dtype)
 
+    def after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        """A state dict has each expert once and in order, so that it loads under any placement."""
+        for name in sorted(self.divided) if self.planned else ():
+            state[prefix + name] = self.whole(name, self.moved(state[prefix + name], self.placement, self.even))
+
+    @torch.no_grad()
+    def before_loading(self, layer: MoE, state: dict[str, Any], prefix: str) -> None:
+        for name, own in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)):
+            if not isinstance(value := state.get(prefix + name), Tensor):
+                continue
+            shape = (self.even.experts, *own.shape[1:]) if name in self.divided else own.shape
+            if value.shape != shape:
+                raise InputError(f"`{prefix}{name}` has shape {list(value.shape)}, and the whole is {list(shape)}")
+            state[prefix + name] = self.fitted(name, value, own)
+            narrower = own.is_floating_point() and value.dtype != own.dtype != torch.float32
+            if name in layer.spec.scales and isinstance(own, DTensor) and narrower:
+                self.adopt(layer, {name: own.to_local().float()})  # a DTensor cannot be widened in place
+
     def fitted(self, name: str, value: Tensor, own: Tensor) -> Tensor:
         """A whole weight, plain or a DTensor, in the form of the layer's `own`."""
         if self.planned and name in self.divided:
@@ -126,7 +149,9 @@ class Sharding:
                     return self.moved(value.to_local(), self.even, self.placement)
                 value = value.full_tensor()
             return value.view(torch.uint8)[list(self.held)].view(value.dtype)
-        if not isinstance(own, DTensor) or (isinstance(value, DTensor) and value.device_mesh == own.device_mesh):
+        if not isinstance(own, DTensor):
+            return value.full_tensor() if isinstance(value, DTensor) else value
+        if isinstance(value, DTensor) and (value.device_mesh, value.placements) == (own.device_mesh, own.placements):
             return value
         value = value.full_tensor() if isinstance(value, DTensor) else value
         part = value[_part(own)[1]].clone(memory_format=torch.contiguous_format)
@@ -139,25 +164,6 @@ def _part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
         return tensor, (slice(None),) * tensor.dim()
     shape, starts = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tensor.to_local(), tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
-
-
-@torch.no_grad()
-def _before_loading(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    sharding: Sharding = layer.sharding
-    for name, own in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)):
-        if isinstance(value := state.get(prefix + name), Tensor):
-            shape = (sharding.even.experts, *own.shape[1:]) if name in sharding.divided else own.shape
-            if value.shape != shape:
-                raise InputError(f"`{prefix}{name}` has shape {list(value.shape)}, and the whole is {list(shape)}")
-            state[prefix + name] = sharding.fitted(name, value, own)
-
-
-def _after_saving(layer: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """A state dict has each expert once and in order, so that it loads under any placement."""
-    sharding: Sharding = layer.sharding
-    for name in sorted(sharding.divided) if sharding.planned else ():
-        local = sharding.moved(state[prefix + name], sharding.placement, sharding.even)
-        state[prefix + name] = sharding.whole(name, local)
 
 
 class _Average(torch.autograd.Function):

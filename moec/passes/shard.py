@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 from moec.errors import IRError
 from moec.ir import graph as g
@@ -20,15 +21,17 @@ def shard(graph: Graph, ranks: int) -> Graph:
         raise IRError("only a graph that sorts its own tokens by expert can be sharded")
     owners = Assign(sort.operands[:1], sort.experts, ranks, name="owners")
     new: dict[Op, Op] = {}
-    sent: dict[Op, Op] = {}
+
+    @cache
+    def sent(op: Op) -> Op:
+        if isinstance(op, g.Quantize):  # where its product is, which takes the codes as they are made
+            return replace(op, operands=(sent(op.operands[0]),))
+        return Dispatch((new[op], owners), name=f"sent_{graph.names[op]}"[:40])
+
     for op in graph.ops:
-        operands = [new[operand] for operand in op.operands]
-        if op.dims[0] == ROW or isinstance(op, g.Combine):
-            for position, value in enumerate(operands):
-                if value.dims[0] == TOKEN:
-                    name = f"sent_{graph.names[op.operands[position]]}"[:40]
-                    operands[position] = sent.setdefault(value, Dispatch((value, owners), name=name))
-        new[op] = op if tuple(operands) == op.operands else replace(op, operands=tuple(operands))
+        remote = op.dims[0] == ROW or isinstance(op, g.Combine)
+        operands = tuple(sent(one) if remote and one.dims[0] == TOKEN else new[one] for one in op.operands)
+        new[op] = op if operands == op.operands else replace(op, operands=operands)
         if isinstance(op, g.Combine):
             partial = elementwise(lambda z: z, new[op], element=Element.model, name="partial")
             new[op] = Return((partial, owners), name="returned")
@@ -70,7 +73,9 @@ def cut(graph: Graph, held: int, everyone: bool = False) -> Parts:
     finals = {
         name: op.operands[0] if _copies(op) and op.operands[0] in late else op for name, op in graph.results.items()
     }
-    home = [op for op in graph.ops if not (op in away or op in late or op is owners or isinstance(op, g.Input))]
+    # A value of weights alone, such as a decoded one, belongs to whichever part reads it.
+    computed = dict.fromkeys(op for op in graph.ops if op.operands and op.dims[0] in (TOKEN, ROW))
+    home = [op for op in computed if not (op in away or op in late or op is owners)]
     early = set(Graph({names[op]: op for op in dispatches.values()}).ops)
     # Results that only steer, such as scores, follow from the router's product at no cost.
     early |= {step for op in finals.values() if op not in late for step in Graph({"": op}).ops}
@@ -80,9 +85,7 @@ def cut(graph: Graph, held: int, everyone: bool = False) -> Parts:
     def part(ops: Iterable[Op]) -> Graph | None:
         inside = dict.fromkeys(ops)
         read = {*finals.values(), *(operand for op in graph.ops if op not in inside for operand in op.operands)}
-        given = {
-            op: g.Input((), op.type, name=names[op]) for op in graph.ops if op not in inside and op is not graph.sort
-        }
+        given = {op: g.Input((), op.type, name=names[op]) for op in computed if op not in {*inside, graph.sort}}
         results = {names[op]: op for op in inside if op in read}
         return Graph(rebuilt(results, given.get)) if results else None
 
