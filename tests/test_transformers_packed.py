@@ -120,6 +120,38 @@ def test_the_config_chooses_fp8_products_and_options_reach_transformers(tmp_path
     assert model.config._attn_implementation == "eager" and not model.config.use_cache
 
 
+def test_a_packed_model_offloads_and_compiles(tmp_path):
+    folder, plain = publish(tmp_path, "deepseek-v3")
+    places = {
+        name: "cpu" for name in ("model.embed_tokens", "model.rotary_emb", "model.norm", "model.layers.0", "lm_head")
+    }
+    options = dict(activations="model", **SIMULATED)
+    offloaded = moec.from_pretrained(
+        folder, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "disk", **options
+    )
+    assert offloaded.model.layers[1].mlp.experts.down_proj.is_meta
+    assert tiny.distance(tiny.run(offloaded), tiny.run(plain)) < 2e-5
+    model = moec.from_pretrained(folder, **options)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
+    assert tiny.distance(tiny.run(model), tiny.run(plain)) < 2e-5
+
+
+def test_a_multimodal_model_keeps_its_formats_in_its_text_config(tmp_path):
+    vision = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    text = tiny.config("deepseek_v3", **SMALL).to_dict()
+    config = transformers.AutoConfig.for_model(
+        "kimi_k25", text_config=text, vision_config=vision, projection_hidden_size=32
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    config, tensors = json.loads((tmp_path / "config.json").read_text()), {}
+    for key, tensor in load_file(tmp_path / "model.safetensors").items():
+        parts = checkpoints.int4(*tensor.shape)[0] if ".experts." in key else {}
+        tensors |= {key.removesuffix("weight") + end: part for end, part in parts.items()} or {key: tensor.clone()}
+    config["text_config"] |= dict(model_type="kimi_k2", quantization_config=checkpoints.INT4)
+    config["architectures"] = ["RemoteCodeForConditionalGeneration"]
+    assert_packed(moec.from_pretrained(checkpoints.write(tmp_path / "packed", config, tensors)))
+
+
 def test_a_faulty_model_is_refused_by_name(tmp_path):
     folder, _ = publish(tmp_path, "deepseek-v3")
     config = json.loads((folder / "config.json").read_text())

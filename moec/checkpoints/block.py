@@ -41,8 +41,10 @@ class Block:
 
     def __init__(self, checkpoint: Checkpoint, layer: int, spec: LayerSpec) -> None:
         self.checkpoint, self.spec = checkpoint, spec
-        pattern = re.compile(rf"((?:.*\.)?layers\.{layer}\.(?:(?:{'|'.join(BLOCKS)})\.)?)(?:experts\.|input_linear\.)")
-        matches = (pattern.match(name) for name in checkpoint.shards if f"layers.{layer}." in name)
+        # transformers saves Kimi's layers as `blocks`.
+        start = rf"(?:.*\.)?(?:layers|blocks)\.{layer}\.(?:(?:{'|'.join(BLOCKS)})\.)?"
+        pattern = re.compile(rf"({start})(?:experts|input_linear)\.")
+        matches = (pattern.match(name) for name in checkpoint.shards if f"s.{layer}." in name)
         prefixes = sorted({match[1] for match in matches if match and not _NOT_THE_LANGUAGE_MODEL.search(match[1])})
         if len(prefixes) != 1:
             found = f"several sets of experts, under {' and '.join(prefixes)}" if prefixes else "no experts' tensors"

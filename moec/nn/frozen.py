@@ -49,16 +49,17 @@ def prepare_to_load(module: nn.Module, state: Mapping[str, Tensor], prefix: str)
                 f"`{prefix}{name}` is {theirs} in the state dict, and {mine} in the layer; "
                 "moec.MoE(spec, packed=True) holds weights in the spec's format, and moec.MoE(spec) unquantised ones"
             )
-        if scale is not None and given_scale is not None:
+        if scale is not None and given_scale is not None and scale.dtype != given_scale.dtype:
             scales.append((scale, given_scale.dtype))
     for scale, dtype in scales:  # lest the copy round them
         scale.data = scale.data.to(torch.promote_types(scale.dtype, dtype))
 
 
 def _described(weight: Tensor | None, scale: Tensor | None) -> str:
+    """By one expert's shapes, since a rank may hold only some."""
     if not isinstance(weight, Tensor):
         return "absent"
     if scale is None:
         return "unquantised" if weight.element_size() > 1 else f"{weight.dtype} with no scales"
     kind = "floating-point" if scale.is_floating_point() and scale.element_size() > 1 else scale.dtype
-    return f"{weight.dtype} {list(weight.shape)} with {kind} scales {list(scale.shape)}"
+    return f"{weight.dtype} {list(weight.shape[-2:])} with {kind} scales {list(scale.shape[-2:])}"

@@ -103,9 +103,8 @@ class Tally:
 
     def move(self, device: torch.device) -> None:
         if self.totals.device != device:
-            self.totals = (
-                torch.zeros_like(self.totals, device=device) if self.totals.is_meta else self.totals.to(device)
-            )
+            old = self.totals
+            self.totals = torch.zeros(len(old), dtype=old.dtype, device=device) if old.is_meta else old.to(device)
 
     def add_routing(self, ids: Tensor, mask: Tensor | None = None, dropped: Tensor | None = None) -> None:
         self._add(count_load(ids, self.experts, mask), 0)

@@ -119,8 +119,8 @@ class MoE(nn.Module):
             from moec.parallel.layer import distribute  # DTensor is slow to import
 
             distribute(self, expert_parallel, placement, device)
-        elif packed:
-            self.to_empty(device=torch.empty(0, device=device).device)
+        elif packed and not (place := torch.empty(0, device=device)).is_meta:
+            self.to_empty(device=place.device)
         self.reset_parameters()
 
     @classmethod
@@ -191,6 +191,8 @@ class MoE(nn.Module):
 
     def _fill(self, name: str, tensor: Tensor, generator: torch.Generator | None = None) -> None:
         """`tensor` is the weight `name`, or some of its experts."""
+        if tensor.is_meta:  # torch would import half a second's worth of modules, to do nothing
+            return
         formats, weight = packed_formats(self.spec) if self.packed else {}, name.removesuffix("_scale")
         if name in formats:
             random_codes(tensor, formats[name], generator)

@@ -74,7 +74,7 @@ def pack_all(spec: LayerSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
 
 def random_codes(codes: Tensor, form: Format, generator: torch.Generator | None = None) -> None:
     """Fill packed matrices, one at a time, with the codes of values that are uniform over the format's range."""
-    for matrix in () if codes.is_meta else codes.view(-1, *codes.shape[-2:]):
+    for matrix in codes.view(-1, *codes.shape[-2:]):
         values = matrix.new_empty((len(matrix), matrix.shape[1] * form.per_byte), dtype=torch.float32)
         matrix.copy_(pack(values.uniform_(-6, 6, generator=generator), form.name)[0])
 
