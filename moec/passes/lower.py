@@ -117,7 +117,8 @@ class _Lowering:
 
     def read(self, op: Op, *index: Expr, guard: Expr = TRUE) -> Expr:
         if isinstance(op, g.Decode) and op not in self.views:
-            return packed.weight(op.format, *(self.views[operand] for operand in op.operands), index, guard)
+            codes, scales = (self.views[operand] for operand in op.operands)
+            return packed.weight(op.format, codes, scales, index, guard)
         if isinstance(op, g.Quantize):
             if op in self.scales:
                 return packed.stored_activation(self.views[op], self.scales[op], op.group, index, guard)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from moec.ir.dtype import F16
+from moec.ir.dtype import F16, F32
 from moec.ir.expr import Call, Const, Expr, cast, const, is_call, rewrite, substitute, terms, walk
 from moec.ir.kernel import Program
 from moec.ir.tile import Across, Dot, Fold, Join, Lane, TileKernel, map_exprs
@@ -63,7 +63,7 @@ def _gains(factors: list[Expr]) -> tuple[list[Expr], Expr, Expr]:
     A code may be decoded as a tiny number and then multiplied up, in two steps since one would overflow. Its scale
     and the other side of the product can each take a step, for far fewer multiplications.
     """
-    *rest, last = [factor for factor in factors if isinstance(factor, Const)] or [const(1.0)]
+    *rest, last = [factor for factor in factors if isinstance(factor, Const)] or [Const(1.0, F32)]
     return [factor for factor in factors if not isinstance(factor, Const)], math.prod(rest, start=const(1.0)), last
 
 
