@@ -1,13 +1,13 @@
 """Reads packed weights into vectors.
 
-What a 4-bit code or a byte of scale stands for is looked up, in a table that is made from the format's own expression.
+What a code or a byte of scale stands for is looked up, in a table that is made from the format's own expression.
 That expression is written for a GPU, and may pass through subnormals, which some CPUs multiply very slowly.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from tvm import tirx
@@ -15,8 +15,8 @@ from tvm import tirx
 from moec.backends.tvm.code import Code, Memory, Value, constants, index, joined, load
 from moec.backends.tvm.forms import Form
 from moec.backends.tvm.scalars import FP8_SHRINK, parted, shrunk_fp8, spread, widen
-from moec.ir.dtype import F8, I32, U8
-from moec.ir.expr import Var
+from moec.ir.dtype import F8, I32, U8, DType
+from moec.ir.expr import Expr, Var
 from moec.ir.formats import FORMATS, Format
 from moec.ir.interpret import scalar
 from moec.ir.kernel import Buffer, Packed
@@ -26,15 +26,22 @@ _NIBBLES = 16
 _QUAD = 4  # fp32 values in 16 bytes, which hold a run of 4-bit codes
 
 
+def _for_each_byte(value: Callable[[Expr, Expr], Expr], dtype: DType, positions: int) -> torch.Tensor:
+    byte, position = Var("byte", dtype), Var("position", I32)
+    every = torch.arange(256, device="cpu").byte().view(dtype.to_torch())[:, None]
+    given = {byte: every, position: torch.arange(positions, device="cpu").int()}
+    return scalar(value(byte, position), given, None).expand(-1, positions)
+
+
 @functools.cache
-def _tables(form: Format) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each byte: the values of the codes in it, and its value as a scale."""
-    byte, position = Var("byte", U8), Var("position", I32)
-    every = {
-        byte: torch.arange(256, device="cpu").byte()[:, None],
-        position: torch.arange(form.per_byte, device="cpu").int(),
-    }
-    return scalar(form.value(byte, position), every, None), scalar(form.scale(byte), every, None)
+def _values(form: Format) -> torch.Tensor:
+    return _for_each_byte(form.value, form.dtype, form.per_byte).flatten()
+
+
+@functools.cache
+def _scales(form: Format) -> torch.Tensor:
+    """Each one repeated, so that a load fills its run's share of a vector."""
+    return _for_each_byte(lambda byte, _: form.scale(byte), U8, _QUAD).flatten()
 
 
 class Matrix:
@@ -43,6 +50,7 @@ class Matrix:
     def __init__(
         self,
         code: Code,
+        form: Form,
         packed: Packed,
         memories: Mapping[Buffer, Memory],
         first_word: Value,
@@ -51,6 +59,7 @@ class Matrix:
         column: Value,
     ) -> None:
         self.code, self.format, self.row, self.column = code, FORMATS[packed.format], row, column
+        self.shrunk = self.format.dtype == F8 and "f16c" in form.flags  # converting is then faster than a table
         self.columns = packed.strides[-2]
         codes, scales = packed.stored
         self.codes, self.scales, self.scale_dtype = memories[codes], memories[scales], scales.dtype
@@ -79,9 +88,9 @@ class Matrix:
     def values(self, row: Value, column: Value, width: int) -> Value:
         """Neighbouring codes' values, which `scale` suits. More than one start a byte."""
         form, per_byte = self.format, self.format.per_byte
-        if form.dtype == F8:
+        if self.shrunk:
             return shrunk_fp8(self.bytes(row, column, width))
-        table = self.code.table(form.name, _tables(form)[0].flatten().tolist())
+        table = self.code.table(form.name, _values(form).tolist())
         places = [index(self.bytes(row, column + first, 1)) * per_byte for first in range(0, width, per_byte)]
         if width == 1:
             return load(table, places[0] + ((self.column + column) & per_byte - 1))
@@ -91,9 +100,7 @@ class Matrix:
         """The scales of `count` neighbouring blocks, each over its share of a vector."""
         at, stride, share = self.scale_at(row, column), self.scale_strides[1], width // count
         if self.scale_dtype == U8:
-            table = self.code.table(
-                f"{self.format.name}_scale", _tables(self.format)[1].repeat(1, _QUAD).flatten().tolist()
-            )
+            table = self.code.table(f"{self.format.name}_scale", _scales(self.format).tolist())
             places = [index(load(self.scales, at + n * stride)) * _QUAD for n in range(count)]
             return (
                 spread(load(table, places[0]), width)
@@ -101,7 +108,7 @@ class Matrix:
                 else joined([load(table, place, share) for place in places])
             )
         scales = widen(load(self.scales, at, count, stride), self.scale_dtype)
-        scales = scales * tirx.const(FP8_SHRINK, "float32") if self.format.dtype == F8 else scales
+        scales = scales * tirx.const(FP8_SHRINK, "float32") if self.shrunk else scales
         # TIRx wants a shuffle to take as many lanes as it gives.
         return (
             spread(scales, width) if count == 1 else tirx.Shuffle([scales] * share, [n // share for n in range(width)])
@@ -145,7 +152,7 @@ class Nibbles(Spans):
 
     def __init__(self, matrix: Matrix, width: int) -> None:
         self.matrix, self.width, self.span, self.blocks = matrix, width, 8 * width, width // _QUAD
-        bits = _tables(matrix.format)[0][:_NIBBLES, 0].view(torch.int32)
+        bits = _values(matrix.format)[: 2 * _NIBBLES : 2].view(torch.int32)
         assert not (bits & 0xFFFF).any()
         self.table: list[int] = (bits >> 16 & 0xFFFF).tolist()
         self.pair_order = [weight for vector in self.arrangement() for weight in vector]

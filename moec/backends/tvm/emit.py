@@ -262,7 +262,8 @@ class _Emitter:
         packed, (*outer, row, column) = corner.buffer, corner.index
         assert isinstance(packed, Packed)
         starts = (self.offset(view.load(*outer, ZERO, ZERO)) for view in (packed.codes, packed.scales))
-        return Matrix(self.code, packed, self.memories, *starts, index(self.value(row)), index(self.value(column)))
+        place = (index(self.value(at)) for at in (row, column))
+        return Matrix(self.code, self.form, packed, self.memories, *starts, *place)
 
     def value(self, value: Expr, name: str = "value") -> Value:
         if isinstance(value, Const):

@@ -97,7 +97,7 @@ class _Product:
     def __init__(self, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value) -> None:
         self.code, self.form, self.left, self.right, self.out, self.at = code, form, left, right, out, at
         self.width, self.out_row = form.width, padded_columns(right.most, form)
-        self.sums = code.array("sums", f"float32x{self.width}", form.rows * GROUP)
+        self.sums = code.array("sums", f"float32x{self.width}", max(form.rows, GROUP) * GROUP)
 
     @contextmanager
     def chunks(self, start: int, stop: Value, size: int) -> Iterator[None]:

@@ -14,7 +14,6 @@ from moec.backends.tvm.scalars import multiply_add, spread, type_name, widen
 from moec.ir.dtype import BF16
 
 _PREFETCH_BYTES = 2048  # far, since decoding leaves the processor little room to run ahead by itself
-_STREAM_ROWS = 4  # that share one decoding
 
 
 def multiply_packed(
@@ -30,17 +29,14 @@ def multiply_packed(
 
 
 class _AlongDepth(AlongDepth):
+    few_rows = stream_rows = GROUP  # a panel is cheaper than decoding twice
+
     def __init__(self, matrix: Matrix, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value):
         super().__init__(code, form, left, right, out, at)
         self.matrix, self.spans = matrix, spans_of(matrix, form)
 
     def run(self, depth: int, chunk: int) -> None:
-        self.depth, self.span, self.step, self.stream_rows = (
-            depth,
-            self.spans.span,
-            self.spans.span,
-            min(_STREAM_ROWS, self.form.rows),
-        )
+        self.depth, self.span, self.step = depth, self.spans.span, self.spans.span
         in_pairs = bool(self.form.pair_dot) and self.left.dtype == BF16
 
         def few() -> None:
