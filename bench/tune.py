@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 import time
 
 import moec
@@ -21,7 +22,9 @@ def main() -> None:
     end = time.monotonic() + options.budget
     cases = [case for case in CASES if case.group in options.group and case.name in (options.layers or [case.name])]
     if options.toy:
-        moec.tune(moec.compile(Case.toy(cases[0]).spec, simulate=True), 16, budget=min(options.budget, 15))
+        # A simulation has no speed, so the rehearsal ends as soon as a schedule is stored.
+        op = moec.compile(Case.toy(cases[0]).spec, simulate=True)
+        moec.tune(op, 1, budget=options.budget, progress=lambda *_: sys.exit())
         return
     for position, case in enumerate(cases):
         left, buckets = end - time.monotonic(), sum(len(later.tokens) for later in cases[position:])

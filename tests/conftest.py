@@ -1,5 +1,6 @@
 """Where tests run, and where their kernels are cached."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+def pytest_collection_finish():
+    # Otherwise a tenth of the time goes on collections that walk all of torch and transformers.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _in_use(machine):

@@ -31,7 +31,8 @@ def test_every_stage_passes(tmp_path):
     assert len(list(out.iterdir())) <= 8
     assert len([json.loads(line) for line in (out / "grid.jsonl").read_text().splitlines()]) >= 3
     with tarfile.open(out / "schedules.tar") as stored:
-        assert all(name.startswith("./simulated-") for name in stored.getnames() if name != ".")
+        (name,) = set(stored.getnames()) - {"."}
+    assert name.startswith("./simulated-")
 
 
 def test_a_failing_stage_costs_nothing_else(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import product
 
 import pytest
 from machines import EVERYTHING
@@ -59,9 +60,10 @@ def audit(name, target, tokens, phase=""):
 
 @pytest.mark.parametrize("name", SPECS)
 def test_a_preset_builds_well(name):
-    for target in TARGETS:
-        for tokens in COUNTS:
-            assert len(audit(name, target, tokens)) <= 6, (target, tokens)
+    # A sample has each preset at one token, and at one of the other counts and targets in turn.
+    cases, position = list(product(COUNTS, TARGETS)), list(SPECS).index(name)
+    for tokens, target in cases if EVERYTHING else (cases[0], cases[1 + position % (len(cases) - 1)]):
+        assert len(audit(name, target, tokens)) <= 6, (target, tokens)
 
 
 @pytest.mark.parametrize("name", SPECS if EVERYTHING else ["qwen1.5-moe", "gpt-oss-120b"])
@@ -94,7 +96,7 @@ def weight_loads(kernel, tiling):
 def test_decode_takes_three_launches_and_reads_each_weight_once(name):
     spec = SPECS[name]
     for target in TARGETS if EVERYTHING else TARGETS[:1]:
-        for tokens in (1, 2, 4) if EVERYTHING else (1, 4):
+        for tokens in (1, 2, 4) if EVERYTHING else (1,) if FINE_GRAINED.index(name) % 3 else (1, 4):
             schedule, kernels, reports = built(name, target, tokens)
             where = f"{target}, {tokens} tokens"
             assert len(reports) <= 3, where
