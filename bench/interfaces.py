@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 
 import moec
+from moec.runtime import call
 
 # No schedule was chosen with these sizes in mind. The large layer has ten times the weights.
 SIZES = {
@@ -50,6 +51,7 @@ def processes(folder: Path) -> Iterator[Row]:
     for size, (preset, tokens) in PRESETS.items():
         compiling = "compile", preset, "--target", "h100", "--tokens", tokens
         yield f"moec compile, {size}", partial(command, *compiling)
+        yield f"moec compile, no --target, {size}", partial(command, "compile", preset, "--tokens", tokens)
         yield f"moec compile, cold, {size}", partial(command, *compiling, cold=True)
         yield f"moec compile --out, {size}", partial(command, *compiling, "--out", folder / preset)
     for size, (spec, tokens) in SIZES.items():
@@ -71,20 +73,16 @@ def calls(folder: Path, size: str) -> Iterator[Row]:
         layer(x.detach().requires_grad_()).backward(x)
 
     def first_call() -> None:
-        from moec.runtime.call import forget
-
-        forget()
+        call.forget()
         layer.op(x, **weights)
 
-    def new_count() -> Callable[[], object]:
-        """A token count that no call has had, in a bucket that one has. Its kernels' own time is taken as given."""
-        from moec.runtime import call
+    def new_count() -> None:
+        """As for a token count that no call has had, in a bucket that one has."""
+        call._calls.clear()
+        layer.op(x, **weights)
 
-        def run() -> None:
-            call._calls.clear()
-            layer.op(x, **weights)
-
-        return run
+    def packed(form: str) -> Callable[[], object]:
+        return torch.no_grad()(partial(moec.quantize(moec.MoE(spec, dtype=torch.bfloat16), form), x))
 
     def balancing() -> Callable[[], object]:
         routers = spec.replace(hidden=8, intermediate=8, experts=spec.experts * 8)
@@ -101,15 +99,46 @@ def calls(folder: Path, size: str) -> Iterator[Row]:
         "moec.compile": lambda: partial(moec.compile, spec),
         "moec.MoE": lambda: partial(moec.MoE, spec, dtype=torch.bfloat16),
         "op, first call of a bucket": lambda: first_call,
-        "op, first call of a token count": new_count,
+        "op, first call of a token count": lambda: new_count,
         "op": lambda: partial(layer.op, x, **weights),
         "op.route": lambda: partial(layer.op.route, x, router=weights["router"], selection_bias=layer.selection_bias),
         "module": lambda: torch.no_grad()(partial(layer, x)),
+        **{f"module, {form}": partial(packed, form) for form in ("fp8_32", "mxfp4", "int4")},
         "module, forward and backward": lambda: training_step,
         "update_bias": balancing,
         "moec.load": loading,
     }
     return ((f"{name}, {size}", setup) for name, setup in rows.items())
+
+
+def models(folder: Path, size: str) -> Iterator[Row]:
+    """A Qwen3 model whose two layers have the size's experts. These rows need transformers."""
+    spec, tokens = SIZES[size]
+    home = folder / f"{size}-model"
+
+    def saved() -> Path:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        sizes = {"hidden_size": spec.hidden, "moe_intermediate_size": spec.intermediate, "vocab_size": 256}
+        routing = {"num_experts": spec.experts, "num_experts_per_tok": spec.top_k}
+        config = transformers.Qwen3MoeConfig(num_hidden_layers=2, num_attention_heads=4, **sizes, **routing)
+        if not home.exists():
+            transformers.Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(home)
+        return home
+
+    def forward() -> Callable[[], object]:
+        return torch.no_grad()(partial(moec.from_pretrained(saved()), torch.randint(256, (1, tokens))))
+
+    def patching() -> Callable[[], object]:
+        model = moec.from_pretrained(saved())
+        return lambda: (moec.unpatch(model), moec.patch(model))
+
+    yield f"MoE.from_pretrained, {size}", lambda: partial(moec.MoE.from_pretrained, saved(), 0)
+    yield f"moec.from_pretrained, {size}", lambda: partial(moec.from_pretrained, saved())
+    yield f"moec.from_pretrained to int4, {size}", lambda: partial(moec.from_pretrained, saved(), weights="int4")
+    yield f"moec.unpatch and moec.patch, {size}", patching
+    yield f"patched model, {size}", forward
 
 
 def clocks() -> tuple[float, float]:
@@ -136,10 +165,11 @@ def main(words: list[str]) -> None:
     print("| Interface | Wall, ms | CPU, ms |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for row, setup in (*processes(folder), *calls(folder, "small"), *calls(folder, "large")):
+        sized = (row for size in SIZES for group in (calls, models) for row in group(folder, size))
+        for row, setup in (*processes(folder), *sized):
             if not words or any(word in row for word in words):
                 wall, cpu = measure(setup(), warm="cold" not in row and "tune" not in row)
-                print(f"| {row} | {wall * 1e3:.4g} | {cpu * 1e3:.4g} |", flush=True)
+                print(f"| {row} | {wall * 1e3:,.3f} | {cpu * 1e3:,.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -122,6 +122,15 @@ def test_export_follows_a_calls_tensors_and_holds_a_training_step(tmp_path, monk
         op.experts(**tensors | {"x": tensors["x"].requires_grad_()}).sum().backward()
 
 
+def test_a_bundle_carries_packed_weights(tmp_path, monkeypatch):
+    home = compiled(tmp_path, "--target", "h100", "--weights", "int4", "--tokens", 1)
+    monkeypatch.setattr(call, "cached_plan", None)
+    op = moec.load(home, simulate=True)
+    tensors = random_inputs(op.definition.graph(), 1, torch.bfloat16)
+    assert tensors["down"].dtype == torch.uint8 and "down_scale" in tensors
+    assert_exact(op, tensors)
+
+
 def test_export_takes_a_module_with_one_kind_of_layer(on_cpu, tmp_path):
     layer = moec.MoE(SMALL, dtype=torch.bfloat16)
     moec.export(torch.nn.Sequential(layer, layer), tmp_path, 4, min_tokens=3)
