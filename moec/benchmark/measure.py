@@ -239,7 +239,7 @@ class Benchmark:
             tokens=tokens,
             dtype=str(dtype).removeprefix("torch."),
             routing=routing,
-            device=f"simulated {self.target.name}" if definition.simulate else _device_name(device),
+            device=f"simulated {self.target.name}" if definition.simulate else device_name(device),
             versions=_versions(packages),
             date=datetime.date.today().isoformat(),
             schedule=f"{definition.schedule.family}, given" if definition.schedule else f"{schedule.family}, {origin}",
@@ -269,7 +269,7 @@ def _versions(packages: set[str]) -> dict[str, str]:
     return {it.name: it.version for it in found}
 
 
-def _device_name(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,6 +35,10 @@ Thorough = Annotated[
 Plot = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Draw time against token count: .png, .svg or .pdf.")
 ]
+Spare = Annotated[
+    int | None,
+    typer.Option("--spare", metavar="N", min=0, help="Under torchrun: plan a placement, with N slots for replicas."),
+]
 
 
 def bench(
@@ -50,12 +55,14 @@ def bench(
     routing: Routings = None,
     thorough: Thorough = False,
     plot: Plot = None,
+    spare: Spare = None,
     as_json: common.Json = False,
 ) -> None:
     """Time the layer beside its peers and the hardware's floor.
 
     Every side gets the same inputs, and is checked before it is timed. A GPU target with no GPU is simulated, which
     checks outputs and gives no time. With --backward, training's forward and backward passes are timed apart.
+    Under torchrun, the processes share the experts, and the time is split into exchange and compute.
     """
     given, model = common.load_layer(spec, layer, weights, activations), common.load_dtype(dtype)
     chosen, simulate = common.where(target, backend)
@@ -80,6 +87,16 @@ def bench(
         _check_plot(plot, simulate)
     device = torch.device("cpu" if simulate else chosen.device)
     counts = sorted(set(tokens or _TOKENS["simulated" if simulate else device.type]))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from moec.cli import parallel
+
+        if peers or thorough or plot:
+            raise InputError("under torchrun there are no peers and no plot")
+        with parallel.joined(device):
+            where = chosen, backend, simulate
+            return parallel.bench(spec, given, model, where, counts, routings, spare, backward, as_json)
+    if spare is not None:
+        raise InputError("--spare places experts on several processes; start them with torchrun")
     if obstacle := common.obstacle(Definition(given), model, max(counts), device.type, simulate):
         if not simulate:
             raise InputError(f"{spec} at {max(counts)} tokens {obstacle}")

@@ -128,12 +128,10 @@ class Call:
         # Zeros that depend on every input, so that this rank's backward pass reaches the dispatch.
         inputs = part.inputs(self.values)
         nothing = sum(one[:0].sum() for one in inputs.values() if one.requires_grad)
-        [(name, result)] = part.graph.results.items()
-        lead = inputs["x"]
-        self.values[name] = lead.new_zeros((len(lead), result.dims[1].size or 0)) + nothing
+        self.values[self.program.names.partial] = inputs["x"].new_zeros(inputs["x"].shape) + nothing
 
     def give_back(self) -> None:
-        exchange, (name,) = self.exchange, self.program.experts.graph.results
+        exchange, name = self.exchange, self.program.names.partial
         wait = transfer.start(exchange.back, exchange.out, [self.values.pop(name)], [any(exchange.wanted)])
         (self.values[self.program.names.returned],) = wait()
 

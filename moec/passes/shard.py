@@ -51,7 +51,8 @@ class Parts:
     ids: tuple[str, str]  # the assigned ids, at home and away
     sent: Mapping[str, str]  # the floats that are dispatched, by their names away
     beside: Graph | None  # what needs no other rank, and so runs while tokens travel
-    experts: Graph  # on the visitors, with one result
+    experts: Graph  # on the visitors
+    partial: str  # its one result
     returned: str
     after: Graph | None
     results: Mapping[str, str]  # the value that gives each of the graph's results
@@ -97,6 +98,7 @@ def cut(graph: Graph, held: int, everyone: bool = False) -> Parts:
         sent={names[op]: names[value] for op, value in dispatches.items() if value.type.element != "index"},
         beside=part(beside),
         experts=_narrowed(experts, held, everyone),
+        partial=names[partial],
         returned=names[returns[0]],
         after=part(after),
         results={name: names[op] for name, op in finals.items()},

@@ -66,7 +66,7 @@ class Workload:
         for number in range(count):
             call = random_inputs(graph, tokens, dtype, device, 1000 * (seed + 1) + number, others)
             if not isinstance(routing, str) or routing != "uniform":
-                _steer(graph, call, _wanted(routing, shape, tokens, seed + number).to(device))
+                steer(graph, call, wanted_ids(routing, shape, tokens, seed + number).to(device))
             self.calls.append({"x": call["x"], **call, **weights.sets[number % sets]})
 
 
@@ -80,7 +80,7 @@ def check_routing(routing: str | Tensor, shape: Shape) -> None:
         raise InputError(f"recorded routing holds an id outside 0 to {shape.choices - 1}")
 
 
-def _wanted(routing: str | Tensor, shape: Shape, tokens: int, seed: int) -> Tensor:
+def wanted_ids(routing: str | Tensor, shape: Shape, tokens: int, seed: int) -> Tensor:
     if isinstance(routing, Tensor):
         rows = routing.reshape(-1, shape.top_k).long().cpu()
         return rows[(torch.arange(tokens) + seed * tokens) % len(rows)]
@@ -90,7 +90,7 @@ def _wanted(routing: str | Tensor, shape: Shape, tokens: int, seed: int) -> Tens
     return torch.multinomial(popularity.expand(tokens, -1), shape.top_k, generator=generator)
 
 
-def _steer(graph: Graph, call: dict[str, Tensor], ids: Tensor) -> None:
+def steer(graph: Graph, call: dict[str, Tensor], ids: Tensor) -> None:
     """Make the layer's own router choose these ids, as far as its rules allow."""
     if "hash_table" in call:
         call["hash_table"], call["token_ids"] = ids, torch.arange(len(ids), device=ids.device)
