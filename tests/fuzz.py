@@ -9,6 +9,7 @@ import argparse
 import random
 import sys
 import traceback
+from dataclasses import replace
 
 import hypothesis
 import torch
@@ -36,6 +37,14 @@ def steer(tensors, routing, choices):
             tensor[::2, 0], tensor[1::3, -1] = -1, choices
         elif name == "ids":
             tensor[tensor >= choices] = -1
+
+
+def for_tvm(call, source):
+    """TVM's Hopper kernels are 16-bit, and have choices of their own."""
+    schedule, options = call.schedule, {"pingpong": source.random() < 0.5, "stagger": source.randint(0, 2)}
+    for stage in ("up", "down"):
+        schedule = schedule.with_tiling(stage, **options)
+    return replace(call, schedule=schedule, dtype=torch.bfloat16 if call.dtype == torch.float32 else call.dtype)
 
 
 def run_case(machine, op, call, source):
@@ -66,7 +75,9 @@ def fuzz(machine, family, programs, each, seed=0):
         nonlocal cases
         hypothesis.assume(call.spec not in seen)  # hypothesis likes to vary one thing at a time
         seen.add(call.spec)
-        op, source = machine.compile(call.spec, schedule=call.schedule), random.Random(call.seed)
+        source = random.Random(call.seed)
+        call = for_tvm(call, source) if machine.backend == "tvm" else call
+        op = machine.compile(call.spec, schedule=call.schedule)
         try:
             for _ in range(each):
                 run_case(machine, op, call, source)
