@@ -29,7 +29,7 @@ from moec.errors import TargetError
 from moec.ir.dtype import DType
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
-from moec.runtime import bundle
+from moec.runtime import bundle, kinds
 from moec.runtime.check import TOLERANCE, compare, distance, random_inputs
 from moec.runtime.definition import Definition
 from moec.scheduling import hopper_tvm
@@ -77,19 +77,18 @@ def variants(case: Case) -> Iterator[tuple[str, str, Schedule | None]]:
         yield name, "auto", replace(usual, tilings={**usual.tilings, "up": up, "down": down})
 
 
-def inputs(spec: moec.LayerSpec, tokens: int, dtype: torch.dtype, device: str, transposed: bool) -> dict[str, Any]:
-    tensors = random_inputs(Definition(spec).graph(), tokens, dtype, device)
+def laid_out(tensors: dict[str, torch.Tensor], transposed: bool) -> dict[str, torch.Tensor]:
     return {name: one.mT.contiguous().mT if transposed and one.dim() == 3 else one for name, one in tensors.items()}
+
+
+def inputs(spec: moec.LayerSpec, tokens: int, dtype: torch.dtype, device: str, transposed: bool) -> dict[str, Any]:
+    return laid_out(random_inputs(Definition(spec).graph(), tokens, dtype, device), transposed)
 
 
 def export(case: Case, folder: Path, backend: str, schedule: Schedule | None) -> None:
     op = moec.compile(case.spec, "h100", backend, schedule=schedule)
-    examples = {}
-    if case.transposed:
-        spec = case.spec
-        shapes = {"gate_up": (spec.hidden, 2 * spec.intermediate), "down": (spec.intermediate, spec.hidden)}
-        examples = {n: torch.empty(spec.experts, *s, dtype=case.dtype, device="meta").mT for n, s in shapes.items()}
-    moec.export(op, folder, case.tokens, min_tokens=case.tokens, dtype=case.dtype, **examples)
+    tensors = laid_out(kinds.examples(op, {}, case.dtype)[0].tensors, case.transposed)
+    moec.export(op, folder, case.tokens, min_tokens=case.tokens, **tensors)
 
 
 def build(folder: Path, cases: Sequence[Case]) -> None:

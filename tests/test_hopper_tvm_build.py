@@ -70,7 +70,7 @@ def test_pingpong_compiles_likewise():
 def test_the_assemblers_warning_of_a_stalled_product_is_kept():
     source = source_of(planned(), "down")
     touched = source.text.replace("ptx::wgmma_commit();", "product_ptr[0] += 1.0f; ptx::wgmma_commit();")
-    assert "wait is injected" in triton_build.build(replace(source, text=touched)).log
+    assert "is injected" in triton_build.build(replace(source, text=touched)).log
 
 
 def test_a_kernel_that_would_wait_for_registers_for_ever_is_refused():

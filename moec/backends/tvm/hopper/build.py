@@ -67,10 +67,10 @@ def can_build() -> bool:
         return False
 
 
-def nvrtc_version() -> str:
+def nvrtc_version() -> tuple[int, int]:
     major, minor = c_int(), c_int()
     _nvrtc().nvrtcVersion(byref(major), byref(minor))
-    return f"{major.value}.{minor.value}"
+    return major.value, minor.value
 
 
 @functools.cache
@@ -109,7 +109,9 @@ def _compile(source: Source) -> bytes:
     texts, names = (strings(*map(str.encode, items)) for items in (headers.values(), headers))
     nvrtc.nvrtcCreateProgram(byref(program), source.text.encode(), b"kernel.cu", len(headers), texts, names)
     try:
-        failed = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), strings(*_OPTIONS))
+        # NVRTC's own cache would start the driver, and what it holds comes without the assembler's log.
+        options = (*_OPTIONS, *[b"--no-cache"] * (nvrtc_version() >= (12, 9)))
+        failed = nvrtc.nvrtcCompileProgram(program, len(options), strings(*options))
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if failed:
             cause = next((line for line in log.splitlines() if "error" in line or "fatal" in line), f"error {failed}")

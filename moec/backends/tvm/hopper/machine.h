@@ -247,7 +247,7 @@ void run_block(Block& block) {
 }  // namespace machine
 
 // Null, or what went wrong.
-extern "C" const char* simulate(Launch* wanted, const int* order, uint64_t seed) {
+extern "C" const char* moec_simulate(Launch* wanted, const int* order, uint64_t seed) {
   using namespace machine;
   static std::unique_ptr<Block> block;
   launch = wanted, any_waited = false;

@@ -62,7 +62,7 @@ def run(
     facts = (source.warps * WARP_THREADS, source.shared, source.registers or 0, source.dependent, launch.blocks)
     kernel = ctypes.cast(_kernel(source).enter, c_void_p)
     described = _Launch(kernel, addressof(arguments), addressof(regions), len(buffers), *facts)
-    if problem := _model().simulate(byref(described), (c_int * len(order))(*order), c_uint64(seed)):
+    if problem := _model().moec_simulate(byref(described), (c_int * len(order))(*order), c_uint64(seed)):
         raise SimulationError(f"{source.name}, {problem.decode()}")
     return [buffer.extent for buffer, region in zip(buffers, regions, strict=True) if region.written]
 
@@ -82,7 +82,7 @@ def _map(descriptor: Descriptor, address: int) -> _Map:
 @functools.cache
 def _model() -> ctypes.CDLL:
     library = _library('#include "model.cc"\n', "-O2", "-ftree-vectorize", mode=ctypes.RTLD_GLOBAL)
-    library.simulate.restype = c_char_p
+    library.moec_simulate.restype = c_char_p
     return library
 
 
