@@ -53,22 +53,40 @@ def emit(kernel: t.TileKernel, name: str, params: Mapping[Operand, Param], plan:
     )
 
 
+def _known_steps(item: Multiply) -> int:
+    return int(item.steps.value) if isinstance(item.steps, Const) else 0
+
+
 class _Emitter(RingEmitter):
     def statement(self, item: t.Statement) -> None:
-        self.multiply(item) if isinstance(item, Multiply) else super().statement(item)
+        if isinstance(item, Multiply):
+            self.multiply(item)
+            return
+        if isinstance(item, t.For) and item.persistent:
+            # A first step ignores its accumulators, but ptxas 12.8 serialises it unless they hold something. So they
+            # are cleared once, and not for each tile.
+            inside = [one for one in t.statements(item.body) if isinstance(one, Multiply)]
+            if len(inside) == 1 and _known_steps(inside[0]):
+                self.named.update((fragment, self.accumulator(fragment)) for fragment in inside[0].fragments)
+        super().statement(item)
 
     def accumulator(self, fragment: Fragment) -> Block:
         """Registers run over a pair of columns, rows 8 apart, groups of 8 columns, and then blocks of 64 rows."""
         columns = bit_count(extent(fragment.cols)) - 1
-        places = {}
+        places, layout = {}, fragment.layout(self.team.threads)
         for side, bits in ((fragment.cols, [0, *range(2, columns)]), (fragment.rows, [1, *range(columns, 32)])):
             for lane in reversed(side):
-                held = self.layout[lane].count(None)
+                held = layout[lane].count(None)
                 places[lane], bits = bits[:held], bits[held:]
-        return Block(self.code.array(fragment.name, "float32", self.registers(fragment)), places)
+        count = self.registers(fragment)
+        memory = self.code.array(fragment.name, "float32", count)
+        with self.code.unrolled("each", count) as each:
+            self.code.store(memory, each, tirx.const(0.0, "float32"))
+        self.code.do(f"pin<{count}>", address(memory))
+        return Block(memory, places)
 
     def registers(self, fragment: Fragment) -> int:
-        return extent(fragment.rows) * extent(fragment.cols) >> len(self.thread_bits((*fragment.rows, *fragment.cols)))
+        return 1 << sum(bits.count(None) for bits in fragment.layout(self.team.threads).values())
 
     def descriptor(self, slot: Value, tile: Tile, side: Side, first: Value, depth: int) -> Value:
         """For the part of a tile that begins at element `first` of the side, and `depth` of the other dimension."""
@@ -82,15 +100,11 @@ class _Emitter(RingEmitter):
 
     def multiply(self, item: Multiply) -> None:
         code = self.code
-        blocks = {fragment: self.accumulator(fragment) for fragment in item.fragments}
+        blocks = {fragment: self.named.get(fragment) or self.accumulator(fragment) for fragment in item.fragments}
         self.named.update(blocks.items())
-        known = int(item.steps.value) if isinstance(item.steps, Const) else 0
         steps = self.scalar(item.steps)
-        for fragment, block in () if known else blocks.items():
-            with code.unrolled("each", self.registers(fragment)) as each:
-                code.store(block.memory, each, tirx.const(0.0, "float32"))
         # With fewer steps than slots, the leader could signal twice before the other had looked once.
-        lead = self.lead if known >= self.plan.slots else 0
+        lead = self.lead if _known_steps(item) >= self.plan.slots else 0
         if lead:
             with code.when(equals(self.group, 1)):
                 code.do("wait", self.turn, read(self.tiles) & 1)
