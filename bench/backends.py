@@ -38,6 +38,7 @@ from moec.tuning.timing import Timer
 from moec.tuning.worker import JobError, Worker
 
 BASELINE, ROUNDS, TIMEOUT = "00-triton", 5, 25.0
+_GRAPHED_TOKENS = 4096  # beyond this, a launch's host time hides behind the large products
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def measure(folder: Path, device: str) -> dict[str, Any]:
         if not found.passed:
             raise TargetError(f"wrong: {found}")
     own = [name for name, step in zip(side.names, side.program.steps, strict=True) if step.source.backend == "tvm"]
-    timer, times = _timer(device), {}
+    timer, times = _timer(device, side.tokens <= _GRAPHED_TOKENS), {}
     for name in ["layer"] if side.simulate else [*own, "layer"]:
         sides = [one for one in (side, baseline) if name == "layer" or name in one.names]
         samples = timer.compare(
