@@ -1,20 +1,18 @@
 """TVM's kernels for Hopper, in their simulator. MOEC_TEST_ALL=1 also runs every machine's tests through them."""
 
-import os
 import re
 from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, reject, settings
-from hypothesis import strategies as st
+from fuzz import fuzz
 from machines import EVERYTHING, SIMULATED_TVM, SMALL, TOKENS, assert_exact, offset, schedule_in
-from strategies import calls, laid_out
+from strategies import laid_out
 
 import moec
 from moec.backends import gpu
 from moec.backends.triton import executable
-from moec.errors import SimulationError, TargetError
+from moec.errors import SimulationError
 from moec.ir.dtype import BF16
 from moec.ir.schedule import Tiling
 from moec.ir.target import load_target
@@ -100,6 +98,17 @@ def test_unaligned_operands_still_reach_the_matrix_units():
     assert_exact(op, tensors)
 
 
+def test_lanes_that_meet_in_pairs_share_the_threads():
+    spec = SMALL.replace(experts=256, top_k=8)
+    usual = schedule_in("stream", Definition(spec).shape(BF16), "h100")
+    tilings = {**usual.tilings, "scatter": Tiling(32, 128, 32, warps=8)}
+    op = SIMULATED_TVM.compile(spec, schedule=replace(usual, tilings=tilings, chunk=4, fuse_logits=False))
+    tensors = SIMULATED_TVM.inputs(op, 100)
+    held = [int(size) for size in re.findall(r"_ptr\w*\[(\d+)\];", text_of(op, tensors, "scatter"))]
+    assert max(held) <= 64
+    assert_exact(op, tensors)
+
+
 def test_kernels_of_both_back_ends_mix_in_one_call():
     schedule = schedule_in("stream", Definition(SMALL).shape(BF16), "h100").with_tiling("down", tvm=True)
     op = moec.compile(SMALL, "h100", simulate=True, schedule=replace(schedule, dependent=True))
@@ -109,31 +118,8 @@ def test_kernels_of_both_back_ends_mix_in_one_call():
 
 
 def test_random_calls_match_the_interpreter(family):
-    fuzz = int(os.environ.get("MOEC_FUZZ", 0))
-
-    @settings(
-        max_examples=fuzz or (25 if EVERYTHING else 3),
-        derandomize=not fuzz,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(calls(family), st.booleans(), st.integers(0, 2))
-    def check(drawn, pingpong, stagger):
-        schedule, dtype = drawn.schedule, torch.bfloat16 if drawn.dtype == torch.float32 else drawn.dtype
-        for stage in ("up", "down"):
-            schedule = schedule.with_tiling(stage, pingpong=pingpong, stagger=stagger)
-        op = SIMULATED_TVM.compile(drawn.spec, schedule=schedule)
-        tensors = SIMULATED_TVM.inputs(op, drawn.tokens, dtype, given=drawn.given, seed=drawn.seed)
-        try:
-            assert_exact(op, laid_out(tensors, drawn.layout))
-        except TargetError as error:
-            if "bytes of shared memory" not in str(error):
-                raise
-            reject()
-
-    check()
+    cases, failures = fuzz(SIMULATED_TVM, family, programs=25 if EVERYTHING else 3, each=1 + EVERYTHING)
+    assert cases and not failures
 
 
 FAULTS = {

@@ -6,9 +6,9 @@ reduction moves data between threads.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 
 from moec.ir.expr import TRUE, Call, Const, Expr, is_call, terms, walk
 from moec.ir.kernel import Program, Store
@@ -35,6 +35,7 @@ from moec.ir.warps import WARP_BITS, Bits, Fill, Mapped, Multiply, Role, Side, b
 COPY_BYTES = 16  # the most that a thread moves at once
 _ANY = 1 << 30
 _WORTH_A_BARRIER = 8  # elements in a thread, above which a reduction is shared among warps
+_CROWDED = 64  # elements in a thread, above which a value that leaves threads idle takes bits from other lanes
 
 
 class Alignments:
@@ -114,6 +115,13 @@ def map_threads(program: Program[TileKernel]) -> Program[TileKernel]:
     return replace(program, kernels=tuple(change(one) if one.tiling.tvm else one for one in program.kernels))
 
 
+_Layout = dict[Lane, list[int | None]]
+
+
+def _held(shape: Side, layout: _Layout) -> int:
+    return extent(shape) >> sum(bit is not None for lane in shape for bit in layout[lane])
+
+
 class _Mapper:
     def __init__(self, body: Body, threads: int, alignments: Alignments) -> None:
         self.threads, self.alignments = threads, alignments
@@ -124,14 +132,17 @@ class _Mapper:
         self.reduced = {node.var for node in self.nodes if isinstance(node, Across)}
         self.copied = {tile.inner[-1] for tile, how, _ in copies if how == "cp.async"}
         self.shapes = [shape for shape in dict.fromkeys(map(lanes, self.nodes)) if shape]
-        self.layout: dict[Lane, list[int | None]] = {node.var: [None] for node in self.nodes if isinstance(node, Part)}
+        self.layout: _Layout = {node.var: [None] for node in self.nodes if isinstance(node, Part)}
         for fragment in (one for item in items if isinstance(item, Multiply) for one in item.fragments):
             self.layout |= {lane: list(bits) for lane, bits in fragment.layout(threads).items()}
 
     def run(self) -> tuple[tuple[Lane, Bits], ...]:
+        fixed = {*self.layout, *self.copied}
         for shape in sorted(self.shapes, key=lambda shape: -extent(shape)):
             if waiting := [lane for lane in shape if lane not in self.layout]:
                 self.spread(shape, waiting)
+        while (better := min([self.layout, *self.moves(fixed)], key=self.crowding)) is not self.layout:
+            self.layout = better
         return tuple((lane, tuple(bits)) for lane, bits in self.layout.items())
 
     def spread(self, shape: Side, waiting: list[Lane]) -> None:
@@ -145,13 +156,32 @@ class _Mapper:
         for bit in range(bit_count(self.threads)):
             takers = order
             if bit >= WARP_BITS:
-                held = extent(shape) >> sum(one is not None for lane in shape for one in self.layout[lane])
+                held = _held(shape, self.layout)
                 takers = [lane for lane in order if lane not in self.reduced] + order * (held > _WORTH_A_BARRIER)
             if (taker := next((lane for lane in takers if self.may_take(lane, bit)), None)) is not None:
                 self.layout[taker].append(bit)
         for lane in order:
             self.layout[lane] += [None] * (bit_count(lane.size) - len(self.layout[lane]))
 
+    def met(self, lane: Lane) -> set[Lane]:
+        return {other for shape in self.shapes if lane in shape for other in shape}
+
     def may_take(self, lane: Lane, bit: int) -> bool:
-        met = (other for shape in self.shapes if lane in shape for other in shape)
-        return len(self.layout[lane]) < bit_count(lane.size) and not any(bit in self.layout.get(one, ()) for one in met)
+        taken = any(bit in self.layout.get(other, ()) for other in self.met(lane))
+        return len(self.layout[lane]) < bit_count(lane.size) and not taken
+
+    def crowding(self, layout: _Layout) -> list[int]:
+        return sorted((_held(shape, layout) for shape in self.shapes), reverse=True)
+
+    def moves(self, fixed: set[Lane]) -> Iterator[_Layout]:
+        """Where three lanes meet in pairs, the first to be spread may leave the other two too few bits."""
+        for shape in (shape for shape in self.shapes if _held(shape, self.layout) > _CROWDED):
+            idle = [bit for bit in range(bit_count(self.threads)) if all(bit not in self.layout[one] for one in shape)]
+            for lane, bit in product(shape, idle):
+                losers = {other for other in self.met(lane) if bit in self.layout[other]}
+                if None in self.layout[lane] and not fixed & {lane, *losers}:
+                    moved = {other: [None if one == bit else one for one in self.layout[other]] for other in losers}
+                    moved[lane] = self.layout[lane][::-1]
+                    moved[lane][moved[lane].index(None)] = bit  # its highest in registers, which spares its vectors
+                    moved[lane].reverse()
+                    yield self.layout | moved
