@@ -13,7 +13,7 @@ from moec.errors import InputError
 LEDGER = ".moec-files.json"  # the checksum of each file that the last run wrote
 
 
-def checksum(data: bytes) -> str:
+def checksum(data: bytes | bytearray) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
