@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("tvm")
 
 from cpu_forms import runnable
+from machines import EVERYTHING
 
 import moec
 from moec.backends.tvm import forms
@@ -43,8 +44,16 @@ def passes(op, tensors, entry="forward"):
     return True
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", forms.FORMS)
+# A sample has each form in bf16, and each of the other dtypes in one form.
+FORM_CASES = [
+    (name, dtype)
+    for name, sampled in zip(forms.FORMS, DTYPES[::-1], strict=True)
+    for dtype in DTYPES
+    if EVERYTHING or dtype in (torch.bfloat16, sampled)
+]
+
+
+@pytest.mark.parametrize(("name", "dtype"), FORM_CASES, ids=str)
 def test_each_form_meets_the_contract(name, dtype, use_form):
     use_form(runnable(name))
     assert passes(*routed(dtype, shares=(1, 2, 3, 4, 5, 8, 9, 10, 11, 12, 13, 14)), "experts")
@@ -81,7 +90,7 @@ def among_nans(tensor, offset):
     return room[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES if EVERYTHING else DTYPES[::2], ids=str)  # one of each size
 def test_alignment_changes_no_bit(dtype):
     op, tensors = routed(dtype)
     expected = op.experts(**tensors)

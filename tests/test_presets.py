@@ -70,7 +70,8 @@ def test_a_preset_builds_well(name):
 def test_a_preset_builds_well_for_training(name):
     for target in TARGETS if EVERYTHING else TARGETS[:1]:
         for tokens in COUNTS if EVERYTHING else (4096,):
-            audit(name, target, tokens, "save")
+            if EVERYTHING or SPECS[name].shared:  # saving adds one store to the forward kernels
+                audit(name, target, tokens, "save")
             audit(name, target, tokens, "backward")
 
 
@@ -123,9 +124,9 @@ def test_decode_takes_three_launches_and_reads_each_weight_once(name):
 def test_the_cost_model_tells_the_targets_apart():
     from moec.scheduling.hopper import outlines
 
-    pairs = [
+    pairs = (
         [outlines(Definition(spec).shape(BF16), load_target(target), 1 << n)[0] for target in TARGETS]
+        for n in reversed(range(14))
         for spec in list(SPECS.values())[:6]
-        for n in range(14)
-    ]
+    )
     assert any(h100 != h200 for h100, h200 in pairs)

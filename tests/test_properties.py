@@ -3,11 +3,11 @@
 import pytest
 import torch
 from fuzz import fuzz
-from machines import SMALL, TOKENS, only
+from machines import EVERYTHING, SMALL, TOKENS, only
 
 from moec.runtime.check import compare
 
-EXAMPLES = {"simulated": 12, "gpu": 5, "cpu": 3}  # a build takes longer than a simulation
+EXAMPLES = {"simulated": 12, "gpu": 5, "cpu": 3 if EVERYTHING else 2}  # a build takes longer than a simulation
 
 
 def test_random_calls_match_the_interpreter(machine, family):

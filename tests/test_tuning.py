@@ -21,7 +21,7 @@ from moec.runtime import call
 from moec.runtime.check import random_inputs
 from moec.runtime.definition import Definition
 from moec.scheduling import choose as choosing
-from moec.scheduling import hopper, store
+from moec.scheduling import cpu, hopper, store
 from moec.tuning import search, worker
 from moec.tuning.workload import Workload
 
@@ -176,7 +176,9 @@ def test_the_tuner_checks_and_times_a_kernel_from_each_back_end(monkeypatch):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_a_tuned_schedule_serves_later_calls(folder, backward):
+def test_a_tuned_schedule_serves_later_calls(folder, monkeypatch, backward):
+    outlines = cpu.outlines
+    monkeypatch.setattr(cpu, "outlines", lambda *job: outlines(*job)[:1])  # each one is seconds of building
     op = moec.compile(SMALL, "cpu")
     tensors = random_inputs(op.definition.graph(), 3, torch.bfloat16)
     kind = call.kind_of(*op.arguments("forward", tensors))
