@@ -340,6 +340,8 @@ def _mistakes():
         layer(x)
     with refused(r"`x` has shape \[2, 65\]"):
         layer(torch.empty(2, 65).bfloat16())
+    with refused("`x` is a DTensor"):
+        layer(layer.router)
     with refused("no use for `residuals`"):
         layer(x, residuals=x)
     with refused(r"`down` has shape \[2, 64, 32\], and the whole is \[5, 64, 32\]"):

@@ -94,6 +94,16 @@ def test_fsdp_matches_one_process_over_ten_clipped_steps(ranks, shape, experts):
     ranks.run(shape[0] * shape[1], _fsdp, shape, SPEC.replace(experts=experts))
 
 
+def _ignored():
+    model = Model(dist.group.WORLD)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)), ignored_params=set(model.moe.parameters()))
+    assert_trains_as_one_process(model, optimiser_of(model), 2)
+
+
+def test_fsdp_may_leave_the_layer_to_itself(ranks):
+    ranks.run(2, _ignored)
+
+
 def _idle_under_fsdp():
     with pytest.raises(InputError, match="FSDP needs an expert on every rank, and 5 on 4 leave the last none"):
         with_fsdp(grid(1, 4))(torch.randn(TOKENS, 16))

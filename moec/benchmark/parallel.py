@@ -70,7 +70,7 @@ class ParallelBenchmark:
             found = self._measurement(calls[0], outputs[0], routing)
         if not found.passed:
             return found
-        work = {
+        work: dict[str, Sequence[Callable[[], None]]] = {
             "whole": [partial(self._pass, partial(self.op._run, "forward"), given) for given in inputs],
             "compute": [step for call in calls for step in self._parts(call)],
             "exchange": [partial(self._transfers, call) for call in calls],
@@ -162,14 +162,14 @@ class ParallelBenchmark:
 
     def _parts(self, call: Call) -> list[Callable[[], None]]:
         """Each local graph, on the very tensors that it had in the call."""
-        steps, found = call.program, []
-        for part in filter(None, (steps.before, steps.beside, self.sharding.held and steps.experts, steps.after)):
+        found: list[Callable[[], None]] = []
+        for part in call.parts():
             given = {
                 name: one.detach().requires_grad_(self.train and self._learns(name, one))
                 for name, one in part.inputs(call.values).items()
             }
             found.append(partial(self._pass, partial(part.op._run, "forward"), given))
-        return found  # type: ignore[return-value]
+        return found
 
     def _learns(self, name: str, tensor: Tensor) -> bool:
         return getattr(self.layer, name).requires_grad if hasattr(self.layer, name) else tensor.is_floating_point()

@@ -31,11 +31,11 @@ def distribute(layer: MoE, ranks: object, placement: Placement | None, device: D
     mesh, spec, definition = mesh_of(ranks, device), layer.spec, layer.op.definition
     tensors = dict((*layer.named_parameters(), *layer.named_buffers()))
     facts = {
-        **spec.to_dict(),
+        **(fields := spec.to_dict()),
         "the class": type(layer).__name__,
         "dtype": str(tensors["router"].dtype),
         "placement": getattr(placement, "held", None),
-        "the weights": {name: (str(tensor.dtype), *tensor.shape) for name, tensor in tensors.items()},
+        **{name: f"{tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items() if name not in fields},
     }
     agree(facts, mesh)  # first, so that every rank gets the same error
     layer.sharding = sharding = Sharding(mesh, spec.experts, placement, device)

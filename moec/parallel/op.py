@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from moec.errors import InputError
-from moec.ir.graph import Graph
+from moec.ir.graph import Graph, Op
 from moec.ir.target import Target
 from moec.parallel import transfer
 from moec.parallel.exchange import ExactExchange, Exchange, FixedExchange, Wait, parcel
@@ -28,6 +29,7 @@ from moec.runtime.kinds import Example
 from moec.runtime.ops import unwritten
 
 _CHECKS_KEPT = 4096
+_PER_TOKEN = frozenset(("x", "router_input", "token_ids", "ids", "gates", "residual"))
 
 
 class Part:
@@ -36,7 +38,8 @@ class Part:
     def __init__(self, definition: Definition, graph: Graph) -> None:
         assert graph.lead is not None
         self.lead = graph.lead.name  # which a compiled layer knows as `x`
-        self.graph = Graph(rebuilt(dict(graph.results), {graph.lead: replace(graph.lead, name="x")}.get))  # type: ignore[dict-item]
+        renamed: dict[Op, Op] = {graph.lead: replace(graph.lead, name="x")}
+        self.graph = Graph(rebuilt(dict(graph.results), renamed.get))
         self.op = CompiledLayer(replace(definition, layer=self.graph))
 
     def inputs(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -64,7 +67,8 @@ def program(text: str, entry: str, given: frozenset[str], device: str, ranks: in
     definition = decode(text)
     graph = shard(definition.graph(entry, given, device), ranks)
     parts = cut(graph, max(held, 1), everyone=fixed)  # a rank with no experts never runs that part
-    before, beside, after = (one and Part(definition, one) for one in (parts.before, parts.beside, parts.after))
+    at_home = (parts.before, parts.beside, parts.after)
+    before, beside, after = (Part(definition, one) if one else None for one in at_home)
     return Program(graph, parts, before, beside, Part(definition, parts.experts), after)
 
 
@@ -80,14 +84,13 @@ class Call:
         named = dict(zip(signature.split()[1:], tensors, strict=True))
         where = layer.target.device, sharding.placement.ranks, len(sharding.held)
         self.program = program(text, entry, frozenset(named), *where, layer.max_tokens is not None)
-        graph = self.program.graph
-        self.learns = any(named[name].requires_grad for name in named if not layout.has_tokens(graph, name))
-        self.values = {
-            name: tensor.reshape(-1, *layout.expected_shape(graph, name)[1:])
-            if layout.has_tokens(graph, name)
-            else tensor  # type: ignore[arg-type]
-            for name, tensor in named.items()
-        }
+        self.values, self.learns = named, False
+        for name, tensor in named.items():
+            if layout.has_tokens(self.program.graph, name):
+                row = layout.expected_shape(self.program.graph, name)[1:]
+                self.values[name] = tensor.reshape(-1, *(size or 1 for size in row))
+            else:
+                self.learns |= tensor.requires_grad
 
     def run(self) -> list[Tensor]:
         self.compute(self.program.before)
@@ -101,6 +104,12 @@ class Call:
         # The results are this call's own. As views they would lose FSDP's hooks to an in-place `+=`.
         results = zip(names, self.shapes, strict=True)
         return [torch.ops.aten._unsafe_view(self.values[name], shape) for name, shape in results]
+
+    def parts(self) -> list[Part]:
+        """Those that this rank runs, in order."""
+        steps = self.program
+        experts = steps.experts if self.layer.sharding.held else None
+        return [part for part in (steps.before, steps.beside, experts, steps.after) if part]
 
     def compute(self, part: Part | None) -> None:
         if part:
@@ -170,6 +179,9 @@ class ShardedLayer(CompiledLayer):
 
     @torch.compiler.disable
     def _run(self, entry: str, given: dict[str, Any]) -> list[Tensor]:
+        for name, tensor in given.items():
+            if isinstance(tensor, DTensor) and name in _PER_TOKEN:
+                raise InputError(f"`{name}` is a DTensor; pass this rank's own tokens, as `to_local()` gives them")
         if entry.startswith("route"):
             return super()._run(entry, self.sharding.local(given))
         if entry == "grouped":

@@ -129,13 +129,15 @@ def _narrowed(graph: Graph, held: int, everyone: bool) -> Graph:
     assert graph.sort is not None
     divided, experts, k = per_expert(graph), graph.sort.experts, graph.sort.operands[0].dims[1].size or 1
     visiting_share = 1 if everyone else 1 - (1 - held / experts) ** k
-    sizes = {"experts": held, "among": max(held, round(experts * visiting_share))}
+    among = max(held, round(experts * visiting_share))
     new: dict[Op, Op] = {}
     for op in graph.ops:
         operands = tuple(new[operand] for operand in op.operands)
         if isinstance(op, g.Input) and op.name in divided:
             dims = (replace(op.dims[0], size=held), *op.dims[1:])
             new[op] = replace(op, declared=replace(op.declared, dims=dims))
+        elif isinstance(op, g.Sort):
+            new[op] = replace(op, operands=operands, experts=held, among=among)
         else:
-            new[op] = replace(op, operands=operands, **(sizes if isinstance(op, g.Sort) else {}))
+            new[op] = replace(op, operands=operands)
     return Graph({name: new[op] for name, op in graph.results.items()})
