@@ -358,10 +358,10 @@ def test_ranks_that_disagree_all_fail_by_name(ranks):
 def _loses_a_rank(how):
     layer, x = sharded(FIVE), torch.empty(0, 64).bfloat16()
     y = layer(x)
-    layer.sharding.group.set_timeout(timedelta(seconds=2))
     dist.barrier()
+    layer.sharding.group.set_timeout(timedelta(seconds=2))
     if dist.get_rank() == 3:
-        time.sleep(4) if how == "hangs" else os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(7) if how == "hangs" else os.kill(os.getpid(), signal.SIGKILL)
         raise TimeoutError
     start = time.monotonic()
     with pytest.raises(ExchangeError, match="another rank may have died"):
@@ -372,4 +372,5 @@ def _loses_a_rank(how):
 @pytest.mark.parametrize("how", ["hangs", "dies", "dies before backward"])
 def test_a_lost_rank_gives_the_others_an_error_within_the_timeout(ranks, how):
     *others, _ = ranks.outcomes(4, _loses_a_rank, how)
-    assert all(type(error) is TimeoutError and error.args[0] < 3.5 for error in others), others
+    # The slack is for a busy machine, and ends before the rank that hangs would wake.
+    assert all(type(error) is TimeoutError and error.args[0] < 2 + 3 for error in others), others
