@@ -17,13 +17,13 @@ from tvm import tirx
 from moec.backends.tvm.code import Code, Memory, Value, index, load
 from moec.backends.tvm.decode import Matrix
 from moec.backends.tvm.forms import Form
-from moec.backends.tvm.multiply import Left, Right, multiply, padded_columns
+from moec.backends.tvm.multiply import Left, Lines, Right, multiply, padded_columns
 from moec.backends.tvm.multiply_packed import multiply_packed
 from moec.backends.tvm.products import DEPTH, Product, stride_along
-from moec.backends.tvm.scalars import apply, spell, type_name
+from moec.backends.tvm.scalars import apply, spell, type_name, widen
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F32, I32, U8, DType
-from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, cast, substitute, terms
+from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, cast, substitute, terms, walk
 from moec.ir.kernel import TOKENS, Buffer, Load, Packed, Store, identity
 from moec.ir.tile import Lane, lanes
 
@@ -221,27 +221,50 @@ class _Emitter:
                     self.enter(rows, row, product)
                     return self.value(left.guard), self.offset(left)
 
-            def gather(row: Value, depth: Value) -> Value:
-                assert product.gathered is not None
-                with self.scope():
-                    self.enter(rows, row, product)
-                    self.bind(DEPTH, depth)
-                    return self.value(product.gathered)
-
+            gathers = [
+                None if factor is None else partial(self.gather, factor, lane, product)
+                for factor, lane in zip(product.gathered, (rows, cols), strict=True)
+            ]
             depth = code.let("length", index(self.value(length[0]))) if length else product.depth
             self.enter(cols, 0, product)
             spacing = 0 if cols is None else stride_along(right, cols) or 0
             lines = self.memories[left.buffer], left.dtype, product.strides[0], height, row_count
             memory = self.memories[right.buffer.stored[0]]
             factors = (
-                Left(*lines, locate, gather if length else None),
-                Right(memory, right.dtype, product.strides[1], width, column_count, self.offset(right), spacing),
+                Left(*lines, gathers[0], locate),
+                Right(
+                    memory,
+                    right.dtype,
+                    product.strides[1],
+                    width,
+                    column_count,
+                    gathers[1],
+                    self.offset(right),
+                    spacing,
+                ),
             )
             run = partial(multiply_packed, self.matrix(right)) if isinstance(right.buffer, Packed) else multiply
             with code.when(self.value(right.guard)):
                 run(code, self.form, *factors, depth, product.chunk, outer.memory, at)
         inner = {lane: stride for lane, stride in ((rows, row_length), (cols, 1)) if lane is not None}
         return _Array(outer.memory, {**outer.strides, **inner})
+
+    def gather(self, factor: Load, lane: Lane | None, product: Product, depth: Value) -> Lines:
+        """Finds the depth here, so that the loop over the lane reads nothing else, and can be vectorised."""
+        with self.scope():
+            self.bind(DEPTH, depth)
+            for node in walk(factor):
+                if isinstance(node, Load) and lane not in node.free:
+                    self.value(node)
+            found = self.values
+
+        def read(line: Value) -> Value:
+            with self.scope():
+                self.values = dict(found)
+                self.enter(lane, line, product)
+                return widen(self.value(factor), factor.dtype)
+
+        return read
 
     def store(self, store: Store) -> None:
         place = store.place

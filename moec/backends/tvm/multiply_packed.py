@@ -9,9 +9,9 @@ from tvm import tirx
 from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, round_up
 from moec.backends.tvm.decode import RUN, Matrix, Nibbles, spans_of
 from moec.backends.tvm.forms import Form
-from moec.backends.tvm.multiply import GROUP, Advance, AlongColumns, AlongDepth, Left, Right, quotient
-from moec.backends.tvm.scalars import multiply_add, spread, type_name, widen
-from moec.ir.dtype import BF16
+from moec.backends.tvm.multiply import GROUP, Advance, AlongColumns, AlongDepth, Left, Lines, Right, quotient
+from moec.backends.tvm.scalars import convert, multiply_add, spread, type_name, widen
+from moec.ir.dtype import BF16, F32
 
 _PREFETCH_BYTES = 2048  # far, since decoding leaves the processor little room to run ahead by itself
 
@@ -26,6 +26,11 @@ def multiply_packed(
         _AlongDepth(matrix, code, form, left, right, out, at).run(whole, chunk)
     if not isinstance(depth, int) or whole < depth:
         _AlongColumns(matrix, code, form, left, right, out, at).run(whole, depth)
+
+
+def _to_pairs(vectors: list[Value], width: int) -> list[Value]:
+    twos = zip(vectors[::2], vectors[1::2], strict=True)
+    return [tirx.call_pure_extern(f"uint16x{2 * width}", "to_pairs", *two) for two in twos]
 
 
 class _AlongDepth(AlongDepth):
@@ -100,10 +105,7 @@ class _AlongDepth(AlongDepth):
         at = self.code.let("at", self.span_at(at))
         self.matrix.prefetch(column + GROUP, at)
         vectors = self.spans.weights(column, at)
-        if not self.paired:
-            return vectors
-        twos = zip(vectors[::2], vectors[1::2], strict=True)
-        return [tirx.call_pure_extern(f"uint16x{2 * self.width}", "to_pairs", *two) for two in twos]
+        return _to_pairs(vectors, self.width) if self.paired else vectors
 
 
 class _AlongColumns(AlongColumns):
@@ -119,20 +121,34 @@ class _AlongColumns(AlongColumns):
         moves = (divmod(stride, self.matrix.columns) for stride in (self.right.spacing, self.right.stride))
         return [column * across + depth * along for across, along in zip(*moves, strict=True)]
 
-    def element(self, column: Value, depth: Value) -> Value:
-        return self.matrix.weight(*self.corner(column, self.first + depth))
+    def columns(self, depth: Value) -> Lines:
+        return partial(self.element, depth=depth)
 
-    def fill(self, depth: Value, first: Value) -> None:
-        code, spans, span = self.code, self.spans, self.spans.span
+    def element(self, column: Value, depth: Value) -> Value:
+        weight = self.matrix.weight(*self.corner(column, self.first + depth))
+        return widen(convert(self.code, weight, F32, BF16), BF16) if self.paired else weight
+
+    def multiplies_pairs(self) -> bool:
+        return bool(self.form.pair_dot) and self.left.dtype == BF16
+
+    def fill(self, step: Value, first: Value) -> None:
+        code, span = self.code, self.spans.span
         if self.transposed and self.right.most >= span:
             aligned = tirx.EQ(self.matrix.column & span - 1, index(0))
             whole = code.let("whole", tirx.Select(aligned, quotient(self.right.count, span), index(0)))
             with code.loop("span", whole) as number:
-                vectors = spans.weights(self.first + depth, number * span)
-                in_order = tirx.Shuffle(vectors, [spans.order.index(weight) for weight in range(span)])
-                code.store(self.panel, depth * self.out_row + number * span, in_order, span)
+                cells = self.cell([self.in_order(number * span, depth) for depth in self.depths(step)], step)
+                code.store(self.panel, step * self.panel_row + number * span, cells, span)
             first = whole * span
-        super().fill(depth, first)
+        super().fill(step, first)
+
+    def in_order(self, column: Value, depth: Value) -> Value:
+        spans = self.spans
+        vectors = spans.weights(self.first + depth, column)
+        places = [spans.order.index(weight) for weight in range(spans.span)]
+        if self.paired:
+            return widen(tirx.Shuffle(_to_pairs(vectors, self.width), places), BF16)
+        return tirx.Shuffle(vectors, places)
 
     def prefetch(self, depth: Value) -> None:
         if self.transposed:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import ZERO, Const, Expr, Var, all_of, is_call, substitute, terms
-from moec.ir.kernel import Load, Packed, Program
-from moec.ir.tile import Across, Dot, Fold, InRange, Lane, TileKernel, lanes, map_exprs
+from moec.ir.kernel import Load, Packed, Program, Store
+from moec.ir.tile import Across, Dot, Fold, InRange, Lane, TileKernel, lanes, map_exprs, map_stores
 
 DEPTH = Var("depth", I32)
 
@@ -17,7 +18,7 @@ class Product(Expr):
     """The fp32 sum of `depth` products. `args` loads the first pair of factors, and `strides` lead to the next.
 
     `rows` is a lane of the left factor alone, and `cols` one along which the right factor is evenly spaced. Where
-    the depth is only known at run time, it is a third operand, and `gathered` loads the left factor at `DEPTH`.
+    the depth is only known at run time, it is a third operand, and `gathered` loads uneven factors at `DEPTH`.
     """
 
     depth: int | None
@@ -26,22 +27,24 @@ class Product(Expr):
     rows: Lane | None
     cols: Lane | None
     args: tuple[Expr, ...]
-    gathered: Load | None
+    gathered: tuple[Load | None, Load | None]
     dtype = F32
 
 
 def find_products(program: Program[TileKernel]) -> Program[TileKernel]:
-    found: dict[Expr, Expr] = {}
-
     # From the top down, or the body of a fold would be taken for a product by itself.
-    def visit(node: Expr) -> Expr:
-        if node not in found:
-            product = _product(node) if isinstance(node, Across | Fold | Dot) else None
-            whole = node if product is None else product
-            found[node] = whole.with_args(tuple(map(visit, whole.args)))
-        return found[node]
+    @functools.cache
+    def visit(node: Expr, fastest: frozenset[Var] = frozenset()) -> Expr:
+        product = _product(node, fastest) if isinstance(node, Across | Fold | Dot) else None
+        whole = node if product is None else product
+        return whole.with_args(tuple(visit(arg, fastest) for arg in whole.args))
 
-    kernels = tuple(replace(kernel, body=map_exprs(kernel.body, visit)) for kernel in program.kernels)
+    def in_store(store: Store) -> tuple[Store]:
+        return (Store(store.place, visit(store.value, frozenset(lanes(store.place.args[-1])))),)
+
+    kernels = tuple(
+        replace(kernel, body=map_exprs(map_stores(kernel.body, in_store), visit)) for kernel in program.kernels
+    )
     return replace(program, kernels=kernels)
 
 
@@ -59,7 +62,8 @@ def _follows(position: Expr, index: Expr) -> bool:
     return [term for term in terms(position) if term.free & index.free] == terms(index)
 
 
-def _product(node: Expr) -> Product | None:
+def _product(node: Expr, fastest: frozenset[Var]) -> Product | None:
+    """`fastest` has the lane that the result is contiguous along in memory, if it is stored."""
     binders: list[Across | Fold | Dot] = []
     for kind in (Across, Fold):
         if isinstance(node, kind) and node.op == "add":
@@ -83,26 +87,29 @@ def _product(node: Expr) -> Product | None:
     stop = fold.args[2] if fold is not None else next(iter(ends), ZERO + chunk)
     if _own_rank(loads[0], loads[1]) > _own_rank(loads[1], loads[0]) >= 0:
         loads.reverse()
-    if isinstance(loads[0].buffer, Packed):
-        return None
-    left_stride, right_stride = (stride_along(load, index) for load in loads)
     start = {} if fold is None else {fold.var: fold.args[1]}
     ragged = not isinstance(stop, Const) or any(first is not ZERO for first in start.values())
-    if right_stride is None or (left_stride is None and not ragged) or (ragged and not across):
+    if ragged and fastest & loads[0].free - loads[1].free:
+        loads.reverse()  # either side may be gathered, so spare the store a transposition
+    left_stride, right_stride = (stride_along(load, index) for load in loads)
+    if isinstance(loads[0].buffer, Packed) or not (across if ragged else None not in (left_stride, right_stride)):
         return None
 
     left, right = (_at(load, dict.fromkeys(counters, ZERO) | start) for load in loads)
     rows = [lane for lane in lanes(left) if lane not in right.free]
     cols = [lane for lane in lanes(right) if lane not in left.free and stride_along(right, lane) is not None]
     sides = (rows[-1] if rows else None, cols[-1] if cols else None)
-    if isinstance(stop, Const) and left_stride is not None and not ragged:
-        return Product(int(stop.value), chunk, (left_stride, right_stride), *sides, (left, right), None)
+    strides = left_stride or 0, right_stride or 0
+    if isinstance(stop, Const) and not ragged:
+        return Product(int(stop.value), chunk, strides, *sides, (left, right), (None, None))
     positions = {term.args[0] for load in loads for term in terms(load.guard, "and") if term.free & index.free}
     if len(positions) != 1:
         return None
     length = stop - substitute(positions.pop(), dict.fromkeys(counters, ZERO) | start)
-    gathered = _at(loads[0], {across[0]: DEPTH} | start)
-    return Product(None, chunk, (0, right_stride), *sides, (left, right, length), gathered)
+    first, second = (_at(load, {across[0]: DEPTH} | start) for load in loads)
+    return Product(
+        None, chunk, strides, *sides, (left, right, length), (first, second if right_stride is None else None)
+    )
 
 
 def _own_rank(load: Load, other: Load) -> int:

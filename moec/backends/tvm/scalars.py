@@ -90,6 +90,13 @@ def parted(pairs: Value, width: int) -> list[Value]:
     ]
 
 
+def pair_of(even: Value, odd: Value, has_odd: Value) -> Value:
+    """The inverse of `parted`, held as fp32. Where there is no odd value, a zero takes its place."""
+    low, high = (tirx.reinterpret(_like(value, "uint32"), value) for value in (even, odd))
+    kept = tirx.Select(has_odd, _unsigned(0xFFFF0000), _unsigned(0))
+    return tirx.reinterpret(type_of(even), low >> _unsigned(16) | high & kept)
+
+
 def _exp(code: Code, x: Value) -> Value:
     """Within two roundings of libm's, which would keep a loop from being vectorised."""
     low, high = map(_float, _EXP_RANGE)
