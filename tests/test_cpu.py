@@ -19,7 +19,7 @@ from moec.ir.dtype import BF16, DType
 from moec.ir.expr import call, maximum, minimum
 from moec.ir.target import load_target
 from moec.runtime.call import forget
-from moec.runtime.check import compare, random_inputs
+from moec.runtime.check import TOLERANCE, compare, compare_gradients, random_inputs
 from moec.runtime.layout import usual_layouts
 from moec.scheduling import cpu
 from moec.scheduling.shape import Shape
@@ -181,3 +181,13 @@ def test_the_search_space_is_small_and_starts_at_the_default(sizes, tokens):
             assert options[0] == tiling
             assert len(set(options)) == len(options) <= 6
             assert {option.rows for option in options} == {tiling.rows}
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("avx512", torch.bfloat16), ("avx2", torch.float32)], ids=str)
+def test_a_weight_gradient_takes_any_count_of_rows(name, dtype, use_form):
+    use_form(runnable(name))
+    x, weight = g.tensor("x", g.TOKEN, g.Dim("hidden", 75)), g.tensor("weight", g.Dim("out", 45), g.Dim("hidden", 75))
+    op = moec.compile(g.Graph({"y": g.elementwise(lambda y: y, g.Linear((x, weight)), element=g.Element.model)}), "cpu")
+    for tokens in (65, 127, 128):  # pairs of rows, and panels of them, with and without a remainder
+        errors = compare_gradients(op, random_inputs(op.definition.graph(), tokens, dtype))
+        assert max(errors.values()) <= TOLERANCE[dtype], errors

@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("tvm")
 
 from cpu_forms import runnable
-from machines import EVERYTHING, offset
+from machines import EVERYTHING, assert_exact, offset
 
 import moec
 from moec.backends.tvm import forms
@@ -89,7 +89,7 @@ CASES = itertools.product(forms.FORMS, FORMATS, [torch.bfloat16, torch.float16, 
 @pytest.mark.parametrize(("form", "name", "dtype"), list(CASES) if EVERYTHING else SAMPLE, ids=str)
 def test_every_code_is_exact_in_each_form(form, name, dtype, use_form):
     use_form(runnable(form))
-    assert_decodes(name, dtype, backward=EVERYTHING or (form, dtype) == ("avx2", torch.float32))
+    assert_decodes(name, dtype, backward=EVERYTHING or (form, name) in [("avx2", "fp8"), ("avx512", "int4")])
 
 
 @pytest.mark.parametrize("arrange", [offset, lambda tensor: tensor.T.contiguous().T], ids=["unaligned", "transposed"])
@@ -100,3 +100,20 @@ def test_codes_and_scales_are_read_where_they_lie(arrange):
 @pytest.mark.parametrize("tiling", [{"cols": 1}, {"depth": 1}], ids=str)
 def test_a_thin_tile_decodes_the_same(tiling):
     assert_decodes("int4", torch.float32, shares=[16], **tiling)
+
+
+@pytest.mark.parametrize("name", ["int4", "transposed"])
+def test_batch_invariance_holds_where_few_rows_would_round_differently(name, use_form):
+    use_form(runnable("avx512"))
+    hidden = g.Dim("hidden", 32 * GROUPS)
+    if name in FORMATS:
+        weights = dict(zip(("weight", "weight_scale"), packed(name), strict=False))
+        graph = product(name, hidden.size).definition.layer
+    else:
+        weights = {"weight": torch.randn(hidden.size, OUT, dtype=torch.bfloat16).T}
+        graph = g.Graph(
+            {"y": g.Linear((g.tensor("x", g.TOKEN, hidden), g.tensor("weight", g.Dim("out", OUT), hidden)))}
+        )
+    op, x = moec.compile(graph, "cpu", batch_invariant=True), torch.randn(12, hidden.size, dtype=torch.bfloat16)
+    assert_exact(op, {"x": x, **weights})
+    assert torch.equal(torch.cat([op(row, **weights) for row in x.split(1)]), op(x, **weights))

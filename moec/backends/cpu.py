@@ -52,4 +52,5 @@ class CpuProgram:
             )
             for function in self.functions
         ]
-        return launcher(launches, tokens), scratch_bytes
+        outputs = [places[buffer] for buffer in self.buffers.given if buffer.kind == "output"]
+        return launcher(launches, tokens, outputs), scratch_bytes

@@ -199,6 +199,7 @@ class Program(Generic[K]):
     outputs: tuple[Buffer, ...]
     kernels: tuple[K, ...]
     max_tokens: int
+    invariant: bool = False  # a row's result may not depend, even in rounding, on how many rows share its tile
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,7 @@ class Definition:
         inputs, keywords = views(graph, layouts, max_tokens)
         outputs = gradient_homes(self.graph(parsed.name, layouts), parsed)
         program = run_passes(graph, inputs, outputs, dtype, max_tokens, schedule, target, observe)
+        program = replace(program, invariant=self.batch_invariant)
         executable = executable_type(self.backend, target)(program, target, tf32)
         return Plan(program, executable, tuple(keywords), schedule, origin)
 

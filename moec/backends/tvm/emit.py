@@ -14,10 +14,11 @@ from typing import Any
 
 from tvm import tirx
 
+from moec.backends.tvm.blocked import Left, Lines, Right, padded_columns
 from moec.backends.tvm.code import Code, Memory, Value, index, load
 from moec.backends.tvm.decode import Matrix
 from moec.backends.tvm.forms import Form
-from moec.backends.tvm.multiply import Left, Lines, Right, multiply, padded_columns
+from moec.backends.tvm.multiply import multiply
 from moec.backends.tvm.multiply_packed import multiply_packed
 from moec.backends.tvm.products import DEPTH, Product, stride_along
 from moec.backends.tvm.scalars import apply, spell, type_name, widen

@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from moec.backends.base import KernelReport, Runner
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 class Executable:
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
-        self.program, self.target, self.form = program, target, chosen_form()
+        self.program, self.target, self.form = program, target, replace(chosen_form(), invariant=program.invariant)
         self.buffers = Buffers.of(program)
         self.units = [Unit.of(kernel, self.form) for kernel in sequence(find_products(program)).kernels]
 

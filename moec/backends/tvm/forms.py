@@ -56,6 +56,7 @@ class Form:
     # And for `look_up`, which picks from a table of 16 that is repeated to fill a vector: pairs of bytes by their low
     # bits where the form has `pair_dot`, and else bytes.
     look_up: str = ""
+    invariant: bool = False  # as a program's
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from tvm import tirx
 
+from moec.backends.tvm.along_columns import AlongColumns
+from moec.backends.tvm.along_depth import Advance, AlongDepth
+from moec.backends.tvm.blocked import GROUP, Left, Lines, Right, quotient
 from moec.backends.tvm.code import LINE_BYTES, Code, Memory, Value, index, load, round_up
 from moec.backends.tvm.decode import RUN, Matrix, Nibbles, spans_of
 from moec.backends.tvm.forms import Form
-from moec.backends.tvm.multiply import GROUP, Advance, AlongColumns, AlongDepth, Left, Lines, Right, quotient
 from moec.backends.tvm.scalars import convert, multiply_add, spread, type_name, widen
 from moec.ir.dtype import BF16, F32
 
@@ -45,40 +48,36 @@ class _AlongDepth(AlongDepth):
         in_pairs = bool(self.form.pair_dot) and self.left.dtype == BF16
 
         def few() -> None:
-            paired = in_pairs and isinstance(self.spans, Nibbles)
-            self.arrange_left(paired, self.spans.pair_order if paired else self.spans.order)
+            self.paired, self.order = False, self.spans.order
+            if in_pairs and isinstance(self.spans, Nibbles):
+                self.paired, self.order = True, self.spans.pair_order
+            self.pack_left()
             self.stream()
 
         def many() -> None:
-            self.arrange_left(in_pairs, self.spans.order)
+            self.paired, self.order = in_pairs, self.spans.order
+            self.pack_left()
             self.reuse()
 
         with self.depth_chunks(round_up(depth, self.span), chunk):
-            self.by_row_count(few, many)
+            self.by_row_count(few, many, alike=False)
 
     def span_at(self, at: Value) -> Value:
         """Where a span of the chunk is read. The last one of a row may overlap the one before it."""
         return tirx.min(self.first + at, self.depth - self.span) if self.depth % self.span else self.first + at
 
-    def arrange_left(self, paired: bool, order: list[int]) -> None:
-        """In the order that weights are decoded in, with zeros where a span overlaps."""
-        code, left, span, self.paired = self.code, self.left, self.span, paired
-        packed, zeros = self.room_for_left(), spread(tirx.const(0, type_name(left.dtype)), span)
-        with code.loop("row", left.count) as row:
-            readable, start = left.locate(row)
-            with code.loop("step", quotient(self.length, span)) as step:
-                first = code.let("first", self.span_at(step * span))
-                values = tirx.if_then_else(readable, left.read(start, first, span), zeros)
-                if self.depth % span:
-                    repeated = tirx.Cast("int32", self.first + step * span - first)
-                    values = tirx.Select(tirx.Ramp(0, 1, span) < repeated, zeros, values)
-                values = tirx.Shuffle([values], order)
-                code.store(
-                    packed, row * self.row_length + step * span, values if paired else widen(values, left.dtype), span
-                )
+    def span_of_left(self, start: Value, at: Value) -> Value:
+        """With zeros where it overlaps."""
+        span, first = self.span, self.code.let("first", self.span_at(at))
+        values = self.left.read(start, first, span)
+        if self.depth % span == 0:
+            return values
+        repeated = tirx.Ramp(0, 1, span) < tirx.Cast("int32", self.first + at - first)
+        return tirx.Select(repeated, spread(tirx.const(0, type_name(self.left.dtype)), span), values)
 
     def streamed(self, columns: list[Value]) -> Advance:
         code, spans, size = self.code, self.spans, self.width * (2 if self.paired else 1)
+        decode = spans.pairs if self.paired and isinstance(spans, Nibbles) else spans.floats
 
         def advance(top: Value, height: int, line: Value) -> None:
             at = code.let("at", self.span_at(line * self.span))
@@ -86,7 +85,7 @@ class _AlongDepth(AlongDepth):
                 self.matrix.prefetch(column, at, _PREFETCH_BYTES)
                 # A scale multiplies the span's sum, and not each weight.
                 sums = [spread(tirx.const(-0.0, "float32"), self.width)] * height
-                for part, vector in enumerate((spans.pairs if self.paired else spans.floats)(column, at)):
+                for part, vector in enumerate(decode(column, at)):
                     vector = code.let("right", vector)
                     for row in range(height):
                         place = (top + row) * self.row_length + line * self.span + part * size
@@ -114,8 +113,8 @@ class _AlongColumns(AlongColumns):
         self.matrix, self.spans = matrix, spans_of(matrix, form)
         self.transposed = right.spacing == 1 and right.stride == matrix.columns
 
-    def stream(self, together: int) -> None:
-        self.reuse()
+    def by_row_count(self, few: Callable[[], None], many: Callable[[], None], alike: bool) -> None:
+        many()  # only the panel is decoded in vectors
 
     def corner(self, column: Value, depth: Value) -> list[Value]:
         moves = (divmod(stride, self.matrix.columns) for stride in (self.right.spacing, self.right.stride))
