@@ -48,7 +48,7 @@ class AlongColumns(Blocked):
 
     def cell(self, values: list[Value], step: Value) -> Value:
         """From each depth's fp32 value, or vector. For a pair, only their upper halves count."""
-        return pair_of(*values, 2 * step + 1 < self.length) if self.paired else values[0]
+        return pair_of(values[0], values[1], 2 * step + 1 < self.length) if self.paired else values[0]
 
     def gather_left(self, paired: bool) -> Callable[[Value, Value], Value]:
         """Copy the chunk of each row, in the order that it lies in, and give a way to read (row, step)."""
