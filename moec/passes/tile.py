@@ -38,7 +38,7 @@ from moec.ir.tile import (
     TileKernel,
 )
 from moec.passes.coarse import separated, shifts
-from moec.passes.product import MATRIX_SIDE, masked, matrix_product, quantized_run, regrouped
+from moec.passes.dots import MATRIX_SIDE, masked, matrix_product, quantized_run, regrouped
 
 RANKS = {Role.rows: 0, Role.whole: 1, Role.cols: 3, Role.depth: 4}
 

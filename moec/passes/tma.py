@@ -25,7 +25,7 @@ from moec.ir.tile import (
     map_exprs,
     map_stores,
 )
-from moec.passes.product import reads_codes
+from moec.passes.dots import reads_codes
 
 _ALIGNMENT, _LONGEST_SIDE, _MOST_DIMS = 16, 256, 5
 _PAIR = Lane("pair", I32, 2, 2)

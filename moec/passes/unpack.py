@@ -9,7 +9,7 @@ from moec.ir.dtype import F16, F32
 from moec.ir.expr import Call, Const, Expr, cast, const, is_call, rewrite, substitute, terms, walk
 from moec.ir.kernel import Program
 from moec.ir.tile import Across, Dot, Fold, Join, Lane, TileKernel, map_exprs
-from moec.passes.product import reads_codes
+from moec.passes.dots import reads_codes
 
 
 def unpack_words(program: Program[TileKernel]) -> Program[TileKernel]:
