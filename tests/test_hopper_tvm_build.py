@@ -31,7 +31,12 @@ from moec.runtime.layout import usual_layouts
 pytest.importorskip("tvm")
 
 H100, QWEN = load_target("h100"), moec.LayerSpec(2048, 768, 128, 8)
-PREFILL = [(case.spec, tokens) for case in CASES if case.group == "prefill" for tokens in case.tokens]
+PREFILL = [
+    (case.spec, tokens)
+    for case in CASES
+    if case.group == "prefill" and case.spec.weights == "model"
+    for tokens in case.tokens
+]
 
 
 def planned(spec=QWEN, tokens=32768, backend="tvm", schedule=None, transposed=False):

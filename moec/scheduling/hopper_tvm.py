@@ -14,6 +14,8 @@ from moec.passes.tile import MATRIX_SIDE
 from moec.scheduling import hopper
 from moec.scheduling.shape import Shape
 
+_SCATTER_POINTS = 2048  # for each warp
+
 
 def triton_only(shape: Shape, training: bool = False) -> str:
     """What makes a program one that TVM does not build, if anything does."""
@@ -34,9 +36,9 @@ def for_backend(schedule: Schedule, backend: str, shape: Shape, training: bool =
 
 
 def retiled(schedule: Schedule, shape: Shape, target: Target, tokens: int) -> Schedule:
-    """A schedule that was chosen for Triton, with products that suit TVM."""
+    """A schedule that was chosen for Triton, with tilings that suit TVM."""
     best = dict(schedule.tilings)
-    for stage in () if triton_only(shape) else ("logits", "up", "down"):
+    for stage in () if triton_only(shape) else ("logits", "scatter", "up", "down"):
         if not best[stage].tvm:
             ranked = [best[stage], *hopper.tilings(stage, schedule, shape, target, tokens)]
             best[stage] = tilings(ranked, stage, schedule, shape, target)[0]
@@ -51,10 +53,15 @@ def tilings(ranked: list[Tiling], stage: str, schedule: Schedule, shape: Shape, 
         crowded = 3 * shape.hidden * shape.inner * sides * shape.dtype.size > target.cache_bytes
         return list(_large(schedule.tilings["up"].rows, sides, (8, 1) if crowded or shape.shared else (1, 8)))
     found = dict.fromkeys(replace(one, flatten=False, slices=1, tvm=True) for one in ranked)
-    # A product with no side of 64 would miss the matrix units.
-    return sorted(
-        found, key=lambda one: stage == "logits" and one.rows >= MATRIX_SIDE and max(one.rows, one.cols) < MATRIX_ROWS
-    )
+    return sorted(found, key=lambda one: _awkward(one, stage, schedule))
+
+
+def _awkward(tiling: Tiling, stage: str, schedule: Schedule) -> bool:
+    if stage == "logits":  # a product with no side of 64 would miss the matrix units
+        return tiling.rows >= MATRIX_SIDE and max(tiling.rows, tiling.cols) < MATRIX_ROWS
+    # With no scan launch, a scatter's three lanes meet in pairs, so they have to share the bits of a thread's number.
+    crowded = tiling.rows * tiling.cols * tiling.depth > _SCATTER_POINTS * tiling.warps
+    return stage == "scatter" and not schedule.fuse_logits and crowded
 
 
 def candidates(
