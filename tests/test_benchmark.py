@@ -201,7 +201,7 @@ def test_a_side_with_a_wrong_gradient_is_not_timed():
     steep = fake("steep", spoil=lambda y: y + 0.2 * (y - y.detach()))
     op = moec.compile(SPEC, simulate=True)
     benchmark = Benchmark("toy", op, [fake("good"), steep], torch.bfloat16, CPU, train=True)
-    found = [[row.status for row in benchmark.check(1, phase=phase)[0].rows] for phase in benchmark.phases]
+    found = [[row.status for row in benchmark.check(13, phase=phase)[0].rows] for phase in benchmark.phases]
     assert found == [["ok", "ok", "ok"], ["ok", "ok", "wrong"]]
 
 

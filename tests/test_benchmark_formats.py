@@ -144,7 +144,7 @@ def test_a_peer_without_the_format_is_marked_or_left_out():
 def test_a_peer_trains_only_what_moec_does():
     pytest.importorskip("transformers")
     benchmark = simulated(select(["transformers-eager"]), SPEC.quantized("int4"), train=True)
-    result, (_, peer) = benchmark.check(1, phase="backward")
+    result, (_, peer) = benchmark.check(13, phase="backward")
     assert [row.status for row in result.rows] == ["ok", "ok"]
     assert {key for key, tensor in peer.calls[0].items() if tensor.requires_grad} == {"x", "router"}
 

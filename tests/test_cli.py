@@ -72,7 +72,8 @@ def test_compile_reports_each_kernel(moec, no_gpu):
     assert status == 0 and f"{result['schedule']['family']} schedule (cost model)" in out
     rows = {line.split()[0]: line.split()[1:] for line in out.splitlines() if line.strip()}
     for kernel in result["kernels"]:
-        assert rows[kernel["name"]][:4] == [str(kernel[key]) for key in ("blocks", "warps", "registers", "shared")]
+        shown = ("blocks", "backend", "warps", "registers", "shared")
+        assert rows[kernel["name"]][:5] == [str(kernel[key]) for key in shown]
         assert {"spills", "matrix_instructions", "tma_loads", "pipelined"} <= set(kernel)
 
 

@@ -63,7 +63,7 @@ class Verifier:
         """`differentiate` takes a gradient of `out`. This one is zero but for the sampled tokens, so that those alone
         make up the weights' gradients."""
         seed = torch.zeros_like(out)
-        seed[self._tokens] = torch.randn_like(seed[self._tokens])
+        seed[self._tokens] = seed[self._tokens].normal_(generator=torch.Generator(out.device).manual_seed(0))
         found = differentiate(seed)
         # The leaves keep their dtype, since a layer's weights may not fit in float64.
         leaves = {key: value.detach().requires_grad_(key in found) for key, value in self._sampled.items()}
