@@ -52,5 +52,4 @@ class CpuProgram:
             )
             for function in self.functions
         ]
-        outputs = [places[buffer] for buffer in self.buffers.given if buffer.kind == "output"]
-        return launcher(launches, tokens, outputs), scratch_bytes
+        return launcher(launches, tokens), scratch_bytes
