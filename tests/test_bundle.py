@@ -74,6 +74,16 @@ def test_a_hopper_bundle_is_exact_in_the_simulator(on_hopper, no_compiler, token
     assert_exact(moec.load(on_hopper, simulate=True), inputs(tokens))
 
 
+def test_a_bundle_names_no_folder_of_this_machine(on_cpu, on_hopper):
+    for path in (*on_cpu.iterdir(), *on_hopper.iterdir()):
+        assert not any(folder.encode() in path.read_bytes() for folder in (sys.prefix, str(ROOT), str(path.parent)))
+
+
+def test_a_bundle_of_another_release_opens(copy):
+    rewrite(copy, lambda content: content.update(moec="0.0.1"))
+    assert_exact(moec.load(copy), inputs(3))
+
+
 def test_a_hopper_bundle_launches_as_the_compiled_op_does(on_hopper, mock_cuda, monkeypatch):
     # CPU tensors stand in for those of GPU 1, an H200: the mock driver only records their addresses.
     runner = GpuProgram.runner
@@ -171,7 +181,6 @@ def change(path, edit):
     ("spoil", "message"),
     [
         (lambda home: rewrite(home, lambda c: c.update(format=99)), "version 99, and this moec reads 1"),
-        (lambda home: rewrite(home, lambda c: c.update(moec="9.9")), "built by moec 9.9"),
         (lambda home: rewrite(home, lambda c: c["definition"].__setitem__(1, "b200")), "unknown target 'b200'"),
         (lambda home: rewrite(home, lambda c: c["records"].pop(), sign=False), r"bundle\.json is damaged"),
         (lambda home: rewrite(home, lambda c: c["records"][0].update({"class": "os.system"})), "cannot hold a os"),

@@ -154,8 +154,6 @@ def load(folder: Path, digest: str | None = None) -> Bundle:
         content = json.loads(_read(path))
         if content["format"] != FORMAT_VERSION:
             raise BundleError(f"its format is version {content['format']!r:.20}, and this moec reads {FORMAT_VERSION}")
-        if content["moec"] != VERSION:
-            raise BundleError(f"it was built by moec {content['moec']!s:.20}, and this is moec {VERSION}")
         found, blob = content.pop("sha256"), _read(folder / BLOB)
         if found != _digest(content):
             raise BundleError(f"{INDEX} is damaged: its checksum does not match")

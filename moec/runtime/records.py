@@ -3,6 +3,9 @@
 A record names its class and gives each field. A field is a JSON scalar, a list for a tuple, `{"record": n}` for an
 earlier record, or `{"bytes": [offset, size]}`. Equal values are stored once. Reading builds only enums and frozen
 dataclasses of the compiler's own packages.
+
+These classes are therefore a stored format. One may gain fields at its end, with defaults. Any other change needs a
+migration here, and `tests/test_stored.py` fails until it has one.
 """
 
 from __future__ import annotations
@@ -58,9 +61,10 @@ class Reader:
         self._values: list[Any] = []
         for record in records:
             kind, fields = _class(record["class"])
-            if len(record) != len(fields) + 1:
+            given = fields[: len(record) - 1]
+            if set(record) != {"class", *given}:
                 raise TypeError(f"{kind.__name__} has the fields {', '.join(fields)}")
-            self._values.append(kind(*[self.get(record[field]) for field in fields]))
+            self._values.append(kind(*[self.get(record[field]) for field in given]))
 
     def get(self, stored: Any) -> Any:
         """The value that `Writer.add` was given."""

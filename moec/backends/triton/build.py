@@ -146,7 +146,10 @@ def _run_stages(source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
     outputs = {}
     for name, stage in stages.items():
         module = stage(module, metadata)
-        outputs[name] = str(module) if name == "ttgir" else module  # the next stage rewrites it in place
+        # Source locations name this machine's folders, which a bundle must not give away.
+        if name == "ptx":
+            module = re.sub(r'(\.file\s+\d+ ")[^"\n]*/', r"\1", module)
+        outputs[name] = re.sub(r"(?m)^#loc.*\n| loc\(#loc\d*\)", "", str(module)) if name == "ttgir" else module
     return outputs, metadata
 
 
