@@ -11,6 +11,7 @@ import tiny_models as tiny
 import torch
 from checkpoints import LAYOUTS, assert_same_bits, decoded
 from machines import assert_close
+from safetensors.torch import save_file
 
 import moec
 from moec.checkpoints.layer import read_layer
@@ -162,6 +163,36 @@ def test_a_cut_or_absent_shard_is_named_with_its_tensor(tmp_path, kept):
     shard.unlink() if kept is None else shard.write_bytes(shard.read_bytes()[:kept])
     with pytest.raises(CheckpointError, match=r"model-2.safetensors: cannot read `model.layers.1.mlp.experts.\d"):
         moec.MoE.from_pretrained(tmp_path, 1)
+
+
+def test_fp8_stacks_may_be_transposed(tmp_path):
+    sizes = dict(hidden_size=160, moe_intermediate_size=128, num_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
+    formats = dict(quant_method="fp8", weight_block_size=[128, 128])
+    block, expected = "model.language_model.layers.0.mlp", {}
+    tensors = {f"{block}.gate.weight": torch.randn(2, 160)}
+    for keyword, shape in dict(gate_up=(256, 160), down=(160, 128)).items():
+        parts, values = zip(*(checkpoints.fp8(*shape) for _ in range(2)), strict=True)
+        expected[keyword] = torch.stack(values)
+        for end in parts[0]:
+            name = f"{block}.experts.{keyword}_proj{end.removeprefix('weight')}"
+            tensors[name] = torch.stack([part[end] for part in parts]).mT
+    checkpoints.write(
+        tmp_path, dict(model_type="qwen3_vl_moe", text_config=sizes, quantization_config=formats), tensors
+    )
+    spec, found, _ = read_layer(tmp_path, 0)
+    assert found["down"].dtype == torch.float8_e4m3fn
+    assert_same_bits({keyword: decoded(spec, found)[keyword] for keyword in expected}, expected)
+
+
+def test_one_file_beside_the_index_of_removed_shards_is_read(tmp_path):
+    made = written(tmp_path, next(iter(LAYOUTS)))
+    expected = read_layer(tmp_path, 1).tensors
+    save_file({name: torch.zeros_like(one) for name, one in made.tensors.items()}, tmp_path / "model.safetensors")
+    assert_same_bits(read_layer(tmp_path, 1).tensors, expected)  # the shards are there, so they are the later save
+    for shard in tmp_path.glob("model-*"):
+        shard.unlink()
+    save_file({name: one.contiguous() for name, one in made.tensors.items()}, tmp_path / "model.safetensors")
+    assert_same_bits(read_layer(tmp_path, 1).tensors, expected)
 
 
 def test_a_faulty_index_or_source_is_refused(tmp_path):

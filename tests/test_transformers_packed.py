@@ -110,6 +110,8 @@ def test_a_published_model_stays_packed_and_matches_its_decoded_twin(tmp_path, n
 def test_the_config_chooses_fp8_products_and_options_reach_transformers(tmp_path):
     folder, _ = publish(tmp_path, "deepseek-v3")
     transformers.GenerationConfig(max_new_tokens=3).save_pretrained(folder)
+    for path in folder.glob("*.json"):  # as some editors save them
+        path.write_text(path.read_text(), "utf-8-sig")
     model = moec.from_pretrained(
         folder, dtype="bfloat16", device_map="cpu", attn_implementation="eager", use_cache=False
     )

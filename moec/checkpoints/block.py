@@ -98,8 +98,8 @@ class Block:
             return Matrix.open(self.checkpoint, name, spec.weights, (rows, columns))
         both = projection != "down" and spec.gated
         name, height = self._require(*_STACKS["gate_up" if both else projection]), rows * (1 + both)
-        if spec.weights == "model" and self._transposed():
-            stack = Matrix.open(self.checkpoint, name, "model", (spec.experts, columns, height))
+        if spec.weights in ("model", "fp8") and self._transposed():
+            stack = Matrix.open(self.checkpoint, name, spec.weights, (spec.experts, columns, height))
             matrix = stack.part(lambda tensor: tensor[expert].T, height, columns)
         else:
             stack = Matrix.open(self.checkpoint, name, spec.weights, (spec.experts, height, columns), both)
@@ -120,7 +120,7 @@ class Block:
         return (self.spec.hidden, width) if projection == "down" else (width, self.spec.hidden)
 
     def _transposed(self) -> bool:
-        """Unquantised stacks are [E, in, out] in some families. Where `down` is square, `gate_up` is not."""
+        """Plain and block FP8 stacks are [E, in, out] in some families. Where `down` is square, `gate_up` is not."""
         hidden, width = self.spec.hidden, self.spec.intermediate
         if hidden != width:
             return self.checkpoint.outline(self._require(*_STACKS["down"])).shape[1:] == (width, hidden)

@@ -43,6 +43,10 @@ class Checkpoint:
             self.folder, self._revision = config.parent, config.parent.name
         self.config = _json(config)
 
+    def generation_config(self) -> dict[str, Any] | None:
+        path = self.path("generation_config.json")
+        return _json(path) if path else None
+
     def path(self, file: str) -> Path | None:
         """None if the checkpoint has no such file."""
         if file not in self._paths:
@@ -76,7 +80,9 @@ class Checkpoint:
             for file in set(shards.values()):
                 if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
                     raise CheckpointError(f"{index} names the file {checks.show(file)}, outside the checkpoint")
-            return shards
+            # When transformers saves one file over a sharded model, it removes the shards and leaves their index.
+            if self._repository or not self.path(_SINGLE) or any(map(self.path, set(shards.values()))):
+                return shards
         if not self.path(_SINGLE):
             raise CheckpointError(f"{self.label} has neither {_INDEX} nor {_SINGLE}")
         return dict.fromkeys(self._opened(_SINGLE, "its list of tensors").keys(), _SINGLE)
@@ -88,9 +94,8 @@ class Checkpoint:
     def require(self, *names: str) -> str:
         if name := self.first(*names):
             return name
-        raise CheckpointError(
-            f"{self.folder / (_INDEX if self.path(_INDEX) else _SINGLE)} lacks the tensor `{names[0]}`"
-        )
+        single = not self.path(_INDEX) or set(self.shards.values()) == {_SINGLE}
+        raise CheckpointError(f"{self.folder / (_SINGLE if single else _INDEX)} lacks the tensor `{names[0]}`")
 
     def error(self, name: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.folder / self.shards[name]}: `{name}` {problem}")
@@ -140,9 +145,14 @@ def _json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise CheckpointError(f"it is over {_MAX_JSON_BYTES >> 20} MiB")
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        values = json.loads(path.read_bytes(), object_hook=_untagged)
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(values, dict):
         raise CheckpointError(f"{path} does not hold a JSON object")
     return values
+
+
+def _untagged(values: dict[str, Any]) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values

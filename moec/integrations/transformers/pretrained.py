@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -56,8 +57,8 @@ def from_pretrained(
     kind, config = _class_and_config(checkpoint)
     for name in [name for name in options if hasattr(config, name)]:
         setattr(config, name, options.pop(name))
-    if path := checkpoint.path("generation_config.json"):
-        options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(path.parent))
+    if generation := checkpoint.generation_config():
+        options.setdefault("generation_config", transformers.GenerationConfig.from_dict(generation))
 
     loading = _Loading(checkpoint, weights, activations, dtype)
     model, outcome = kind.from_pretrained(
@@ -91,7 +92,7 @@ def from_pretrained(
 
 def _class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """The config has no `quantization_config`, so that none of transformers' quantisers takes part."""
-    values, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.folder)
+    values = deepcopy(checkpoint.config)
     for part in (values, values.get("text_config")):
         if isinstance(part, dict):
             part.pop("quantization_config", None)
