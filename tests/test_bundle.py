@@ -147,6 +147,17 @@ def test_export_takes_a_module_with_one_kind_of_layer(on_cpu, tmp_path):
     assert (tmp_path / bundle.INDEX).read_bytes() == (on_cpu / bundle.INDEX).read_bytes()
     with pytest.raises(InputError, match="this model has 2"):
         moec.export(torch.nn.Sequential(layer, moec.MoE(SMALL.replace(top_k=1))), tmp_path)
+    with pytest.raises(InputError, match=r"dtype is torch\.float16, and the module computes in torch\.bfloat16"):
+        moec.export(layer, tmp_path, dtype=torch.float16)
+    with pytest.raises(InputError, match="`residual` goes with an op"):
+        moec.export(layer, tmp_path, residual=torch.zeros(3, 64))
+
+
+def test_a_module_refuses_another_layers_bundle(on_cpu):
+    layer = moec.MoE(SMALL.replace(activation="relu(g) * u"), dtype=torch.bfloat16)
+    with pytest.raises(InputError, match=r"the bundle has activation='silu.*this layer activation='relu"):
+        layer.op = moec.load(on_cpu)
+    assert not layer.op.definition.bundle
 
 
 @pytest.mark.parametrize(

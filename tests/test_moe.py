@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from machines import SMALL, assert_close, assert_exact
 
 import moec
 from moec.errors import InputError
+from moec.runtime import call
 from moec.spec import PRESETS
 
 BIASED = SMALL.replace(score="sigmoid", selection_bias=True, groups=(2, 1))
@@ -149,3 +151,20 @@ def test_torch_compile(machine):
 def test_bad_arguments(spec, options, message):
     with pytest.raises(InputError, match=message):
         moec.MoE(spec, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(moec.MoE, {}), (moec.MoE, dict(losses=moec.Losses(z=0.1))), (moec.SwitchMoE, {}), (moec.NoisyMoE, {})],
+    ids=["plain", "losses", "switch", "noisy"],
+)
+def test_warmup_covers_a_modules_own_training_step_and_inference(kind, options):
+    layer, x = kind(SMALL, target="h100", simulate=True, **options), torch.randn(1, SMALL.hidden, requires_grad=True)
+    with mock.patch.object(call, "kernels_for") as warmed:
+        moec.warmup(layer, 1, backward=True)
+    with mock.patch.object(call, "kernels_for", wraps=call.kernels_for) as used, mock.patch.object(call, "_calls", {}):
+        layer(x).square().sum().backward()
+        with torch.no_grad():
+            layer.eval()(x)
+    needed = {one.args for one in used.call_args_list}
+    assert len(needed) >= 3 and needed <= {one.args for one in warmed.call_args_list}

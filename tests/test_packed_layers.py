@@ -143,3 +143,10 @@ def test_what_quantize_refuses_it_leaves_whole():
         with pytest.raises(error, match=message):
             moec.quantize(what, weights)
     assert set(dtypes(model).values()) == {torch.float32}
+
+
+def test_a_layer_made_on_the_meta_device_takes_the_dtype_of_assigned_weights():
+    spec = moec.LayerSpec(hidden=64, intermediate=32, experts=2, top_k=1).quantized("int4")
+    layer = moec.MoE(spec, device="meta", packed=True)
+    layer.load_state_dict(moec.MoE(spec, dtype=torch.bfloat16, packed=True).state_dict(), assign=True)
+    assert layer.moec_call(torch.zeros(1, 64))[2]["x"].dtype == torch.bfloat16

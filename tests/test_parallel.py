@@ -303,6 +303,13 @@ def _warm():
     needed = [one.args for one in used.call_args_list]
     assert len(needed) == 7 and set(needed) <= {one.args for one in warmed.call_args_list}
 
+    switch = moec.SwitchMoE(SMALL, target="h100", simulate=True, expert_parallel=dist.group.WORLD)
+    with mock.patch.object(call, "kernels_for") as warmed:
+        moec.warmup(switch, 2, backward=True)
+    with mock.patch.object(call, "kernels_for", wraps=call.kernels_for) as used:
+        switch(torch.randn(2, 64, requires_grad=True)).square().sum().backward()
+    assert used.called and {one.args for one in used.call_args_list} <= {one.args for one in warmed.call_args_list}
+
 
 def test_warmup_covers_every_part_and_the_tokens_of_all_ranks(ranks):
     ranks.run(2, _warm)
@@ -326,6 +333,8 @@ def _mistakes():
         sharded(FIVE, placement=REPLICAS, batch_invariant=True)
     with refused("must be a DeviceMesh or a process group"):
         sharded(SMALL, expert_parallel=3)
+    with refused(r"`shard` is \(0, 3\) on rank 0 and \(1, 3\) on rank 1"):
+        moec.MoE.from_pretrained("unread", 0, shard=(rank, 3), expert_parallel=dist.group.WORLD)
     with refused("a placement needs expert_parallel"):
         moec.MoE(FIVE, placement=REPLICAS)
 

@@ -149,7 +149,7 @@ class MoE(nn.Module):
         if (ranks := options.get("expert_parallel")) is not None:
             from moec.parallel.layer import share_of
 
-            experts, device = share_of(ranks, options.get("placement"), device)
+            experts, device = share_of(ranks, options.get("placement"), device, layer=layer, shard=shard)
         spec, tensors, dtype = read_layer(
             source,
             layer,
@@ -265,6 +265,15 @@ class MoE(nn.Module):
             extra["token_ids"] = x.new_zeros(x.shape[:-1], dtype=torch.int64)
         return self.op, "forward", {"x": x, **self._own("forward", {}), **extra}
 
+    def moec_entries(self, trains: bool) -> tuple[str, ...]:
+        """The entry points that a plain call takes, in a training pass or outside one."""
+        return ("forward" if not trains else "forward_with_ids" if self.losses is None else "forward_with_scores",)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "op" and isinstance(value, CompiledLayer) and value.definition.bundle:
+            _check_bundle(self, value.definition.layer)
+        super().__setattr__(name, value)
+
     def _own(self, entry: str, extra: Extra) -> Extra:
         # `getattr` finds a parameter only after a failed look-up, which is slow beside a decode step.
         own, names = self._parameters, self._needs[entry, extra.get("ids") is not None]
@@ -283,13 +292,26 @@ class MoE(nn.Module):
         prepare_to_load(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.moec_tally.move(next(self.parameters()).device)
-        if self.spec.selection_bias:  # with assign=True, it has taken the checkpoint's dtype
+        # With assign=True, these have taken the checkpoint's dtypes. A model of any dtype may have an fp32 router.
+        if (router := self._parameters.get("router")) is not None and router.itemsize == 2:
+            self._dtype = router.dtype
+        if self.spec.selection_bias:
             self.selection_bias: Tensor = self.selection_bias.float()
 
     def extra_repr(self) -> str:
         defaults = LayerSpec.__dataclass_fields__
         fields = [f"{k}={v!r}" for k, v in self.spec.to_dict().items() if v != defaults[k].default]
         return ", ".join(fields + [f"packed={self.packed}"] * bool(self.spec.scales))
+
+
+def _check_bundle(layer: MoE, held: LayerSpec | Graph) -> None:
+    """Another layer's kernels may take the same tensors, and would then give a wrong result in silence."""
+    if layer.sharding or not isinstance(held, LayerSpec):
+        raise InputError("only a bundle of a spec can be a layer's op, and not an expert-parallel layer's")
+    theirs = held.quantized("model").to_dict()
+    for field, own in layer.spec.quantized("model").to_dict().items():
+        if theirs[field] != own:
+            raise InputError(f"the bundle has {field}={theirs[field]!r}, and this layer {field}={own!r}")
 
 
 def _weights(graph: Graph) -> tuple[str, ...]:

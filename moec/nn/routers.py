@@ -25,6 +25,9 @@ class _FrontEnd(MoE):
             if getattr(spec, name) != LayerSpec.__dataclass_fields__[name].default:
                 raise SpecError(f"{type(self).__name__} has no {name}={getattr(spec, name)!r}")
 
+    def moec_entries(self, trains: bool) -> tuple[str, ...]:
+        return "route_with_scores", "experts"
+
     def _scored(self, x: Tensor, extra: Extra) -> tuple[Tensor, ...]:
         """The spec's own ids, gates, logits and scores."""
         given = {name: tensor for name, tensor in extra.items() if name != "residual"}
@@ -96,6 +99,9 @@ class NoisyMoE(_FrontEnd):
     @property
     def _always_routed(self) -> bool:  # type: ignore[override]
         return self.training
+
+    def moec_entries(self, trains: bool) -> tuple[str, ...]:
+        return super().moec_entries(trains) if trains else ("forward",)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

@@ -56,10 +56,11 @@ def distribute(layer: MoE, ranks: object, placement: Placement | None, device: D
 
 
 def share_of(
-    ranks: object, placement: Placement | None, device: Device
+    ranks: object, placement: Placement | None, device: Device, **facts: object
 ) -> tuple[Callable[[int], Sequence[int]], Device]:
     """Before a layer exists: this rank's experts, as a function of their number, and its device."""
     mesh = mesh_of(ranks, device)
+    agree(facts, mesh)  # parts of different layers or shards would fit together
     home = "meta" if torch.empty(0, device=device).is_meta else own_device(mesh, device)
     return lambda experts: Sharding(mesh, experts, placement, device).held, home
 

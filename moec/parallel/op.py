@@ -209,4 +209,6 @@ class ShardedLayer(CompiledLayer):
     def examples(self, entry: str, tensors: dict[str, Tensor]) -> Iterator[Example]:
         """The local calls that make up this one, for `moec.warmup` and `moec.export`."""
         with torch.enable_grad():
+            if entry.startswith("route"):
+                return iter([Example(CompiledLayer(self.definition), entry, self.sharding.local(tensors))])
             return Call(self, entry, tensors).examples()

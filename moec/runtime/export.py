@@ -39,7 +39,7 @@ def export(
     """
     if isinstance(model, nn.Module) and any(getattr(module, "sharding", None) for module in model.modules()):
         raise InputError("an expert-parallel layer is several ops, and a bundle holds one; use moec.warmup for it")
-    examples = kinds.examples(model, tensors, dtype)
+    examples = kinds.examples(model, tensors, dtype, backward=backward)
     asked, place = examples[0].op.definition, examples[0].tensors["x"].device
     if asked.target == "auto":
         place = default_device(None if place.type == "meta" else place, "auto", asked.simulate)

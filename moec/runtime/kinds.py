@@ -37,10 +37,16 @@ def examples(
     tensors: Mapping[str, Tensor],
     dtype: torch.dtype | None,
     table_rows: int | None = None,
+    backward: bool = False,
 ) -> list[Example]:
-    """A module's own calls, the op's call with `tensors`, or else one with contiguous tensors on the meta device."""
+    """A module's own calls, the op's call with `tensors`, or else one with contiguous tensors on the meta device.
+
+    With `backward`, a module's calls include those of a training pass.
+    """
     if isinstance(model, nn.Module):
-        found = list(_module_examples(model))
+        if tensors:
+            raise InputError(f"`{next(iter(tensors))}` goes with an op, such as layer.op, and the rest of one call")
+        found = list(_module_examples(model, dtype, backward))
         if not found:
             raise InputError(f"{type(model).__name__} holds no moec layer; call moec.patch on it first")
         return found
@@ -89,6 +95,8 @@ def _at_entry(example: Example, entry: str) -> Example:
     assert model is not None
     routing = [name for name in ("ids", "gates", "counts") if name in graph.inputs and name not in given]
     usual = _usual_tensors(graph, model, x.shape[:-1].numel(), x.device, 1, routing)
+    if "gates" in usual:  # a router that trains gives them
+        usual["gates"].requires_grad_(any(tensor.requires_grad for tensor in given.values()))
     return Example(op, entry, {name: one for name, one in (given | usual).items() if layout.supplied(graph, name)})
 
 
@@ -148,21 +156,25 @@ def _usual_tensors(
     }
 
 
-def _module_examples(module: Any) -> Iterator[Example]:
+def _module_examples(module: Any, dtype: torch.dtype | None, backward: bool) -> Iterator[Example]:
     if not hasattr(module, "moec_call"):
         for child in module.children():
-            yield from _module_examples(child)
+            yield from _module_examples(child, dtype, backward)
         return
     weight = max(module.parameters(), key=Tensor.numel)
     if weight.is_meta:
         raise InputError(f"{type(module).__name__} has its weights on the meta device, so their layout is not known")
     spec = getattr(module, "_moec", module).spec
-    dtype = weight.dtype if weight.itemsize > 1 else torch.bfloat16  # with packed weights, the module converts it
-    x = torch.zeros(_TOKENS, spec.hidden, dtype=dtype, device=weight.device, requires_grad=True)
-    op, entry, tensors = module.moec_call(x)
-    if getattr(module, "sharding", None):
-        yield from op.examples(entry, tensors)
+    usual = weight.dtype if weight.itemsize > 1 else torch.bfloat16  # with packed weights, the module converts it
+    x = torch.zeros(_TOKENS, spec.hidden, dtype=usual, device=weight.device, requires_grad=True)
+    first = Example(*module.moec_call(x))
+    if dtype not in (None, own := first.tensors["x"].dtype):
+        raise InputError(f"dtype is {dtype}, and the module computes in {own}; convert it with .to({dtype})")
+    if not hasattr(module, "moec_entries"):
+        yield first
+        if "gates" in first.tensors:  # a model's own router may give them in either dtype
+            yield first._replace(tensors=first.tensors | {"gates": first.tensors["gates"].to(own)})
         return
-    yield Example(op, entry, tensors)
-    if "gates" in tensors:  # a model's own router may give them in either dtype
-        yield Example(op, entry, tensors | {"gates": tensors["gates"].to(tensors["x"].dtype)})
+    for entry in dict.fromkeys((*module.moec_entries(False), *module.moec_entries(backward))):
+        example = _at_entry(first, entry)
+        yield from module.op.examples(entry, example.tensors) if module.sharding else [example]

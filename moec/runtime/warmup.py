@@ -32,7 +32,7 @@ def warmup(
     `entries` names further entry points, such as "route". `backward` adds the kernels of a training step.
     """
     found: dict[call.Kind, int] = {}
-    for example in kinds.examples(model, tensors, dtype):
+    for example in kinds.examples(model, tensors, dtype, backward=backward):
         asked, place = example.op.definition, example.tensors["x"].device
         if place.type == "meta":
             place = default_device(device, asked.target, asked.simulate)
