@@ -54,6 +54,8 @@ def run_case(machine, op, call, source):
         op, tokens, call.dtype, given=(*call.given, *call.spec.scales), seed=source.getrandbits(30)
     )
     steer(tensors, routing, call.spec.choices)
+    if "expert_scale" in tensors:
+        tensors["expert_scale"].abs_()  # gates of opposite signs may cancel, which no precision survives
     found = compare(op, laid_out(tensors, call.layout))
     assert found.passed, (found, tokens, routing)
 

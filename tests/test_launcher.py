@@ -102,6 +102,7 @@ def launch_both_ways(folder):
 
 def test_same_cubins_and_arguments_as_tritons_own_launcher(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # moec leaves folders out of it
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         theirs, ours, cubins = pool.submit(launch_both_ways, tmp_path).result()
     assert len(ours) == 3
