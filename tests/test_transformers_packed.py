@@ -14,7 +14,8 @@ from checkpoints import assert_same_bits, decoded
 from machines import EVERYTHING
 from safetensors.torch import load_file
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
-from transformers.integrations.moe import use_experts_implementation
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import moec
 from moec.errors import CheckpointError, InputError, SpecError
@@ -182,7 +183,7 @@ _ALL = dict.fromkeys(sorted(set(FAMILIES) - {"kimi_k2"}), "int4")
 
 
 @pytest.mark.parametrize(("model_type", "weights"), (_ALL | _SAMPLE if EVERYTHING else _SAMPLE).items())
-def test_quantising_saving_and_quantising_on_loading_agree(tmp_path, model_type, weights):
+def test_quantising_saving_and_quantising_on_loading_agree(tmp_path, monkeypatch, model_type, weights):
     plain, ids = tiny.build(model_type), tiny.tokens(1, 2)
     plain.save_pretrained(tmp_path / "plain")
     model = copy.deepcopy(plain)
@@ -199,6 +200,11 @@ def test_quantising_saving_and_quantising_on_loading_agree(tmp_path, model_type,
         assert_packed(loaded)
         assert_same_bits(loaded.state_dict(), model.state_dict())
     with pytest.raises(SpecError, match=r"load it with moec\.from_pretrained"):
+        type(model).from_pretrained(tmp_path / "packed")
+    with monkeypatch.context() as without_moec, pytest.raises(ValueError, match='experts_implementation="moec"'):
+        without_moec.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "moec")
+        for registry in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
+            without_moec.delitem(registry._global_mapping, "moec")
         type(model).from_pretrained(tmp_path / "packed")
     if model_type in FAMILIES:
         name, experts = next(find_experts(model))

@@ -74,6 +74,8 @@ def record(model: Any) -> None:
     for module in model.modules() if layers else ():
         if hasattr(type(module), "get_experts_implementation"):  # the outermost of transformers' models
             module.config.quantization_config = dict(quant_method=OWN_METHOD, version=OWN_VERSION, layers=layers)
+            # Without moec, transformers skips an unknown quant_method and takes FP8 codes for values. This stops it.
+            module.config.experts_implementation = OWN_METHOD
             module._weight_conversions = []
             return
 

@@ -96,6 +96,8 @@ def _class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
     for part in (values, values.get("text_config")):
         if isinstance(part, dict):
             part.pop("quantization_config", None)
+            if part.get("experts_implementation") == quantization.OWN_METHOD:  # see `packed.record`
+                del part["experts_implementation"]
     names, model_type = values.get("architectures"), values.get("model_type")
     kinds: list[Any] = (
         [getattr(transformers, name, None) for name in names if isinstance(name, str)]
