@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from machines import EVERYTHING, MACHINES, SIMULATED, SMALL, assert_close
 from ranks import assert_matches_one_process, rank_and_size, sharded, whole_state
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -83,6 +84,9 @@ def _packed(form):
     layer = sharded(FIVE.replace(hidden=128, intermediate=128, shared=128).quantized(form), packed=True)
     assert layer.down.itemsize == 1 and layer.down_scale.placements == (Shard(0),)
     assert_matches_one_process(layer, COUNTS[size], backward=EVERYTHING or size == 2)
+    replicated = sharded(layer.spec, packed=True, expert_parallel=init_device_mesh("cpu", (size, 1)))
+    replicated.load_state_dict(layer.state_dict())
+    assert torch.equal(replicated.down.to_local().float(), whole_state(layer)["down"].float())
 
 
 @pytest.mark.parametrize("form", ["int4", "fp8", "mxfp4"])

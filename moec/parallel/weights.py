@@ -147,15 +147,22 @@ class Sharding:
                 even = self.whole(name, own[:0])
                 if (value.device_mesh, value.placements) == (even.device_mesh, even.placements):
                     return self.moved(value.to_local(), self.even, self.placement)
-                value = value.full_tensor()
-            return value.view(torch.uint8)[list(self.held)].view(value.dtype)
+            return _gathered(value).view(torch.uint8)[list(self.held)].view(value.dtype)
         if not isinstance(own, DTensor):
-            return value.full_tensor() if isinstance(value, DTensor) else value
+            return _gathered(value)
         if isinstance(value, DTensor) and (value.device_mesh, value.placements) == (own.device_mesh, own.placements):
             return value
-        value = value.full_tensor() if isinstance(value, DTensor) else value
-        part = value[_part(own)[1]].clone(memory_format=torch.contiguous_format)
+        part = _gathered(value)[_part(own)[1]].clone(memory_format=torch.contiguous_format)
         return DTensor.from_local(part, own.device_mesh, own.placements, shape=own.shape, stride=own.stride())
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    local = tensor.to_local()
+    raw = local.view(torch.uint8) if local.itemsize == 1 else local  # gloo knows no FP8
+    whole = DTensor.from_local(raw, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+    return whole.full_tensor().view(tensor.dtype)
 
 
 def _part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
