@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import moec
 from moec.checkpoints.layer import read_layer
-from moec.errors import CheckpointError, SpecError
+from moec.errors import CheckpointError, InputError, SpecError
 from moec.integrations.transformers.weights import Weights
 from moec.ir.interpret import interpret
 from moec.nn.packing import pack_all
@@ -182,6 +182,14 @@ def test_fp8_stacks_may_be_transposed(tmp_path):
     spec, found, _ = read_layer(tmp_path, 0)
     assert found["down"].dtype == torch.float8_e4m3fn
     assert_same_bits({keyword: decoded(spec, found)[keyword] for keyword in expected}, expected)
+
+
+def test_a_noisy_router_starts_from_a_checkpoint_with_no_noise(tmp_path):
+    written(tmp_path, "gpt-oss")
+    layer = moec.NoisyMoE.from_pretrained(tmp_path, 1)
+    assert layer.packed and layer.noise.requires_grad and not layer.noise.any()
+    with pytest.raises(InputError, match="packed=False asks for plain weights"):
+        moec.MoE.from_pretrained(tmp_path, 1, packed=False, weights="int4")
 
 
 def test_one_file_beside_the_index_of_removed_shards_is_read(tmp_path):

@@ -121,6 +121,8 @@ def test_the_config_chooses_fp8_products_and_options_reach_transformers(tmp_path
     assert block.experts.down_proj_scale.dtype == torch.float32 and model.lm_head.weight.dtype == torch.bfloat16
     assert model.generation_config.max_new_tokens == 3 and model.name_or_path == str(folder)
     assert model.config._attn_implementation == "eager" and not model.config.use_cache
+    with pytest.raises(InputError, match="needs packed experts"):
+        moec.from_pretrained(tmp_path / "plain", activations="fp8")
 
 
 def test_a_packed_model_offloads_and_compiles(tmp_path):

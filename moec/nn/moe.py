@@ -143,7 +143,10 @@ class MoE(nn.Module):
         """
         from moec.checkpoints.layer import read_layer
 
-        weights = "model" if options.get("packed") is False else weights
+        if options.get("packed") is False:
+            if weights not in (None, "model"):
+                raise InputError(f"packed=False asks for plain weights, and weights={weights!r} for packed ones")
+            weights = "model"
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         experts = None
         if (ranks := options.get("expert_parallel")) is not None:
@@ -165,11 +168,16 @@ class MoE(nn.Module):
         if "hash_table" in tensors:
             options["vocabulary"] = len(tensors["hash_table"])
         made = cls(spec, device="meta", dtype=dtype, **options)
+        tensors |= made._unpublished(tensors["router"])
         if made.sharding:
             made.sharding.adopt(made, tensors)
         else:
             made.load_state_dict(tensors, assign=True)
         return made.eval()
+
+    def _unpublished(self, router: Tensor) -> dict[str, Tensor]:
+        """The first values of a subclass's own weights, which no checkpoint has."""
+        return {}
 
     def _hold_packed(self, spec: LayerSpec, tensors: dict[str, Tensor]) -> None:
         """Take these codes and scales, in the formats of `spec`, in place of the plain weights."""

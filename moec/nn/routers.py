@@ -103,6 +103,9 @@ class NoisyMoE(_FrontEnd):
     def moec_entries(self, trains: bool) -> tuple[str, ...]:
         return super().moec_entries(trains) if trains else ("forward",)
 
+    def _unpublished(self, router: Tensor) -> dict[str, Tensor]:
+        return {"noise": torch.zeros_like(router)}
+
     def reset_parameters(self) -> None:
         super().reset_parameters()
         if "noise" in self._parameters:

@@ -141,6 +141,8 @@ class _Loading:
         if not pools:
             raise SpecError(f"{type(model).__name__} has no MoE layer that moec can find")
         taken = {tensor for name, experts in pools for tensor in self._pack(name, experts)}
+        if not taken and self.activations not in (None, "model"):
+            raise InputError(f"activations={self.activations!r} needs packed experts, and this model's are unquantised")
         names = [name for name in self.checkpoint.shards if name not in taken]
         self.state |= {name: _Lazy(read) for name, read in dense_tensors(self.checkpoint, names, self.dtype).items()}
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
