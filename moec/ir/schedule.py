@@ -92,7 +92,8 @@ class Schedule:
         return [stage for stage in (*STAGES, *BACKWARD_STAGES) if stage in self.tilings]
 
     def tiling(self, stage: str) -> Tiling:
-        return self.tilings.get(stage) or Tiling(rows=16, cols=32, depth=64)  # some stages are never worth tuning
+        """Some stages are too light to be worth tuning."""
+        return self.tilings.get(stage) or Tiling(rows=32 if stage == "quantize" else 16, cols=32, depth=64)
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "tilings": {stage: self.tilings[stage].changed() for stage in self.stages}}
