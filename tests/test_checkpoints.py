@@ -146,6 +146,9 @@ def test_only_the_shards_that_are_needed_are_downloaded(tmp_path, monkeypatch):
         (f"{EXPERT}.weight_scale_inv", torch.ones(2, 1), r"model-2.safetensors: `{}` has shape \[2, 1\].*\[1, 2\]"),
         (f"{EXPERT}.weight_scale_inv", torch.ones(1, 2).byte(), "model-2.safetensors: `{}` is torch.uint8"),
         (f"{EXPERT}.weight", torch.ones(128, 160), "model-2.safetensors: `{}` is torch.float32.*config it is fp8"),
+        (f"{EXPERT}.bias", torch.ones(128), "safetensors: `{}` would change the result"),
+        (f"{EXPERT}.weight_zero_point", torch.ones(1, 2), "safetensors: `{}` would change the result"),
+        (f"{EXPERT}.weight_g_idx", torch.tensor([1, 0]), "safetensors: `{}` would change the result"),
         ("model.layers.1.mlp.gate.weight", torch.ones(128, 4), "model-0.safetensors: `{}` has shape"),
     ],
 )

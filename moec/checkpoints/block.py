@@ -53,6 +53,22 @@ class Block:
         self._stacked = any(checkpoint.first(*self._names(stems)) for stems in _STACKS.values())
         # Only gpt-oss alternates the rows of `g` and `u`. No shape tells of it.
         self._interleaved = checkpoint.config.get("model_type") == "gpt_oss"
+        self._refuse_unannounced()
+
+    def _refuse_unannounced(self) -> None:
+        """A tensor that would change an expert's result must not be passed over."""
+        routed = f"{self.prefix}experts."
+        starts = (routed, *(f"{self.prefix}{owner}." for owner in (*SHARED, "input_linear", "output_linear")))
+        for name in (name for name in self.checkpoint.shards if name.startswith(starts)):
+            if name.endswith("g_idx"):
+                matters = (self.checkpoint.view(name).diff() < 0).any()
+            elif name.endswith(("bias", "zero_point")):
+                read = self.spec.expert_bias and name.startswith(routed) and name.endswith("proj_bias")
+                matters = not read and self.checkpoint.view(name).float().any()
+            else:
+                continue
+            if matters:
+                raise self.checkpoint.error(name, "would change the result, and the config does not announce it")
 
     def _names(self, stems: Sequence[str]) -> list[str]:
         return [name for stem in stems for name in weight_names(self.prefix + stem)]
