@@ -13,14 +13,14 @@ from moec.runtime.layout import STACKED
 
 # Scores stay positive: a normalised sum that nearly cancels is ill-conditioned in any precision.
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus", "exp(logit / 2)", "1.5 + tanh(logit)")
-JUMPS = "where(g > u, softplus(g), abs(u) + log1p(g ** 2)) * max(u, -0.5)"
+# Activations are continuous, for the same reason.
 ACTIVATIONS = (
     "silu(g) * u",
     "gelu(g) * u",
     "gelu_tanh(u)",
     "square(relu(u)) + u / 8",
     "(clamp(u, -1, 1) + 1) * clamp(g, max=1) * sigmoid(1.702 * clamp(g, max=1))",
-    JUMPS,
+    "where(g > u, softplus(g) + abs(u), softplus(u) + log1p(g ** 2) - log1p(u ** 2) + abs(g)) * max(u, -0.5)",
 )
 LAYOUTS = ("plain", "transposed", "interleaved", "separate", "halves", "offset", "padded")
 
@@ -75,9 +75,7 @@ def packed_specs(draw):
     width = one_of((32, 64, 96, 128, 160, 256, 288)) | (st.nothing() if four_bit else st.integers(17, 300))
     sizes = {name: draw(width) for name in ("hidden", "intermediate", "shared") if getattr(spec, name)}
     activations = draw(one_of(("fp8", "model"))) if "fp8" in weights + shared_weights else "model"
-    # Matrix units take decoded weights rounded, and an activation that jumps makes any rounding look like an error.
-    smooth = {name: ACTIVATIONS[0] for name in ("activation", "shared_activation") if getattr(spec, name) == JUMPS}
-    return spec.replace(**sizes, **smooth, weights=weights, shared_weights=shared_weights, activations=activations)
+    return spec.replace(**sizes, weights=weights, shared_weights=shared_weights, activations=activations)
 
 
 def tilings(rows, cols, depth, **more):
