@@ -61,10 +61,10 @@ class Block:
         starts = (routed, *(f"{self.prefix}{owner}." for owner in (*SHARED, "input_linear", "output_linear")))
         for name in (name for name in self.checkpoint.shards if name.startswith(starts)):
             if name.endswith("g_idx"):
-                matters = (self.checkpoint.view(name).diff() < 0).any()
+                matters = bool((self.checkpoint.view(name).diff() < 0).any())
             elif name.endswith(("bias", "zero_point")):
                 read = self.spec.expert_bias and name.startswith(routed) and name.endswith("proj_bias")
-                matters = not read and self.checkpoint.view(name).float().any()
+                matters = not read and bool(self.checkpoint.view(name).float().any())
             else:
                 continue
             if matters:

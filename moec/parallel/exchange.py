@@ -68,6 +68,7 @@ class Exchange(ABC):
         self.sent_bytes.append((len(raw) - sending[self.group.rank()]) * raw.shape[1])
         with talking(what):
             work = dist.all_to_all_single(arriving, raw, receiving, sending, self.group, async_op=True)
+        assert work is not None
 
         def wait() -> list[Tensor]:
             with talking(what):
