@@ -58,7 +58,8 @@ class Block:
     def _refuse_unannounced(self) -> None:
         """A tensor that would change an expert's result must not be passed over."""
         routed = f"{self.prefix}experts."
-        starts = (routed, *(f"{self.prefix}{owner}." for owner in (*SHARED, "input_linear", "output_linear")))
+        owners = ("experts", "input_linear", "output_linear", *(SHARED if self.spec.shared else ()))
+        starts = tuple(f"{self.prefix}{owner}." for owner in owners)
         for name in (name for name in self.checkpoint.shards if name.startswith(starts)):
             if name.endswith("g_idx"):
                 matters = bool((self.checkpoint.view(name).diff() < 0).any())

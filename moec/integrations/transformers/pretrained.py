@@ -161,7 +161,8 @@ class _Loading:
                 raise SpecError(f"`{name}` is in no numbered layer")
             stored = packed.stored_spec(experts).replace(**formats)
             spec = stored.quantized(self.weights or stored.weights, self.activations)
-        reader = Reader(Block(self.checkpoint, index, stored), spec, range(spec.experts), 0, "cpu", self.dtype)
+        block = Block(self.checkpoint, index, stored.replace(expert_bias=hasattr(experts, "down_proj_bias")))
+        reader = Reader(block, spec, range(spec.experts), 0, "cpu", self.dtype)
         outlines = {key: value for keyword in packed_formats(spec) for key, value in reader.outline(keyword).items()}
         packed.hold(experts, Packing(spec.weights, spec.activations, self.dtype), outlines)
         for keyword in outlines:
