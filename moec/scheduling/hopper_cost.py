@@ -51,12 +51,13 @@ class _Weights:
     streamed: float = 2  # instructions, beside its multiplication, on the ordinary units
     decoded: float = 0  # instructions on its way to a matrix unit
     fp8: bool = False  # it is multiplied as it is
+    quantizes: bool = False  # what it multiplies is quantised by the same kernel
 
     @staticmethod
-    def of(shape: Shape) -> _Weights:
+    def of(shape: Shape, stage: str) -> _Weights:
         size, fp8 = shape.weight_bytes, bool(shape.product_depth)
         streamed, decoded = (2, 0) if size >= 2 else (3.5, 4.5 * (not fp8)) if size >= 1 else (3.5, 6.5)
-        return _Weights(size, max(size, shape.shared_weight_bytes), streamed, decoded, fp8)
+        return _Weights(size, max(size, shape.shared_weight_bytes), streamed, decoded, fp8, fp8 and stage == "down")
 
 
 def _fit(name: str) -> float:
@@ -162,7 +163,7 @@ def _logits(job: Job, structure: Structure, tiling: Tiling) -> float:
 def _experts(job: Job, structure: Structure, stage: str, tiling: Tiling) -> float:
     shape, size, sides = job.shape, job.shape.dtype.size, job.accumulators(stage)
     width, depth = job.sides(stage)
-    kind = _Weights.of(shape)
+    kind = _Weights.of(shape, stage)
     shared, weights = shape.shared / shape.inner, width * depth * sides * kind.size  # it counts as so many experts
     outputs = 2 * shape.halves + 1 if shape.backward and stage == "up" else 1  # with the saved values that it reads
     traffic = (shape.experts_hit(job.tokens) + shared * shape.shared_weight_bytes / kind.size) * weights
@@ -212,14 +213,14 @@ def _streamed(
     threads, size = 32 * tiling.warps, job.shape.dtype.size
     inputs = held / tiling.cols  # loaded again by each block of columns
     kind = kind or _Weights(size, size)
+    size = 9 if kind.quantizes else size  # an input that is quantised as it is read comes twice, in fp32
     step, sums = loaded * kind.largest + inputs * size, held / (2 if kind.largest < 1 else 1)
     registers = 32 + (sums * (steps > 1) + step * tiling.unroll / 4 + held / 4) / threads
     resident = _resident(job, tiling, registers, step * (tiling.stages - 1))
     latency = start + ceil(steps / max(tiling.unroll, tiling.stages - 1)) * _fit("memory_trip") + 2 * _fit("cache_trip")
     cache = (loaded * kind.size + inputs * size) / FIT["cache_gb_per_sm"] / 1e9
-    busy = steps * max((kind.streamed * loaded + held + inputs * (10 if kind.fp8 else 1)) / 128 / CLOCK, cache) + _fit(
-        "block"
-    )
+    instructions = kind.streamed * loaded + held + inputs * (10 if kind.quantizes else 1)
+    busy = steps * max(instructions / 128 / CLOCK, cache) + _fit("block")
     return _launch(job, blocks, resident, latency, busy, traffic) if resident else NEVER
 
 
