@@ -48,6 +48,11 @@ class Format:
         return _e8m0(stored) if self.scale_dtype == U8 else cast(stored, F32)
 
 
+def activation_group(name: str) -> int:
+    """The channels that share a scale in what an FP8 product multiplies these weights by; 0 if they are not FP8."""
+    return (FORMATS[name].block[1] or 128) if name in FORMATS and FORMATS[name].dtype == F8 else 0
+
+
 def activation_code(value: Expr, peak: Expr) -> Expr:
     """`peak` is the largest magnitude in the value's group. bf16 values often tie, so each rounding here is exact."""
     return cast(value * call("quotient", FP8_MAX, maximum(peak, _LEAST_PEAK)), F8)

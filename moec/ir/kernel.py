@@ -12,7 +12,7 @@ from enum import StrEnum
 from typing import Generic, TypeVar
 
 from moec.ir.dtype import I32, DType
-from moec.ir.expr import TRUE, ZERO, Const, Expr, Operand, Var, const, evaluate, substitute, walk
+from moec.ir.expr import TRUE, ZERO, Const, Expr, Operand, Var, const, evaluate, minimum, substitute, walk
 
 TOKENS = Var("tokens", I32)
 
@@ -138,6 +138,14 @@ class Range:
 def span(var: Axis, stop: Operand | None = None) -> Range:
     size = const(var.limit if stop is None else stop)
     return Range(var, ZERO, size, size)
+
+
+def in_parts(whole: Axis, width: int, role: Role) -> tuple[Range, Range]:
+    """An axis as its parts of `width` values, and the values in one part."""
+    part, inner = axis("part", Role.unit, -(-whole.limit // width)), axis(whole.name, role, min(width, whole.limit))
+    start = part * width if part.limit > 1 else ZERO
+    stop = start + width if whole.limit % width == 0 else minimum(start + width, whole.limit)
+    return span(part), Range(inner, start, stop, const(inner.limit))
 
 
 @dataclass(frozen=True)

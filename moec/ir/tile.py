@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from moec.ir.dtype import BOOL, F32, I32, I64, DType
 from moec.ir.expr import Expr, Var, walk
-from moec.ir.kernel import Access, Buffer, Store
+from moec.ir.kernel import Access, Buffer, Program, Store
 from moec.ir.schedule import Tiling
 
 BLOCK, BLOCKS = Var("block", I32), Var("blocks", I32)
@@ -307,3 +307,8 @@ def map_exprs(body: Body, function: Callable[[Expr], Expr]) -> Body:
             item = Store(place, function(item.value))
         result.append(replace(item, body=map_exprs(item.body, function)) if isinstance(item, For | If) else item)
     return tuple(result)
+
+
+def map_program(program: Program[TileKernel], function: Callable[[Expr], Expr]) -> Program[TileKernel]:
+    """`map_exprs` over every kernel."""
+    return replace(program, kernels=tuple(replace(one, body=map_exprs(one.body, function)) for one in program.kernels))

@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from moec.ir import graph as g
-from moec.ir.dtype import F8
 from moec.ir.expr import Expr, call, maximum, where
-from moec.ir.formats import FORMATS
+from moec.ir.formats import FORMATS, activation_group
 from moec.ir.graph import TOKEN, Dim, Element, Graph, Op, elementwise, tensor
 
 if TYPE_CHECKING:
@@ -149,8 +148,7 @@ class _Layer:
 
     def group(self, form: str) -> int:
         """The channels that share a scale in what multiplies weights of this format; 0 if that is not quantised."""
-        fp8 = self.spec.activations == "fp8" and form in FORMATS and FORMATS[form].dtype == F8
-        return (FORMATS[form].block[1] or 128) if fp8 else 0
+        return activation_group(form) if self.spec.activations == "fp8" else 0
 
     def operand(self, value: Op, form: str) -> Op:
         return g.Quantize((value,), self.group(form), name=f"{value.name}_codes") if self.group(form) else value

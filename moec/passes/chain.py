@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from moec.ir.dtype import I32
 from moec.ir.expr import ONE, ZERO, Const, Expr, Var, const, is_call, rewrite, substitute
 from moec.ir.kernel import Load, Program
-from moec.ir.tile import Dot, Fold, TileKernel, map_exprs
+from moec.ir.tile import Dot, Fold, TileKernel, map_program
 
 
 def chain_dots(program: Program[TileKernel]) -> Program[TileKernel]:
-    kernels = [replace(one, body=map_exprs(one.body, lambda expr: rewrite(expr, _chain))) for one in program.kernels]
-    return replace(program, kernels=tuple(kernels))
+    return map_program(program, lambda expr: rewrite(expr, _chain))
 
 
 def _chain(node: Expr) -> Expr | None:

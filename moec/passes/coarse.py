@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 from moec.ir.expr import ZERO, Const, Expr, Var, is_call, rewrite, terms, walk
 from moec.ir.kernel import Load, Program
-from moec.ir.tile import Join, Lane, Repeat, TileKernel, lanes, map_exprs
+from moec.ir.tile import Join, Lane, Repeat, TileKernel, lanes, map_program
 
 
 def separated(node: Expr, steps: Mapping[Var, int]) -> Expr:
@@ -49,8 +48,7 @@ def shifts(lane: Lane, *exprs: Expr) -> set[int]:
 
 def repeat_coarse(program: Program[TileKernel]) -> Program[TileKernel]:
     """Load and compute each such value once for its run, and then repeat it."""
-    kernels = [replace(kernel, body=map_exprs(kernel.body, _repeated)) for kernel in program.kernels]
-    return replace(program, kernels=tuple(kernels))
+    return map_program(program, _repeated)
 
 
 def _repeated(root: Expr) -> Expr:

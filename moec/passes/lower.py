@@ -23,6 +23,7 @@ from moec.ir.kernel import (
     View,
     axis,
     dense,
+    in_parts,
     reduce,
     span,
 )
@@ -153,7 +154,7 @@ class _Lowering:
             ranges.sort(key=lambda item: (Role.unit, Role.rows, Role.cols).index(item.axis.role))
         stage = self.stages.get(op, "")
         if group := op.group if isinstance(op, g.Quantize) else self.groups.get((op.dims, stage)):
-            ranges[-1:] = packed.group_ranges(ranges[-1].axis, group)
+            ranges[-1:] = in_parts(ranges[-1].axis, group, Role.whole)
             at[op.dims[-1]] = (ranges[-1].axis,)
         place = self.allocate(op, sizes).load(*_index(op, at))
         if isinstance(op, g.Quantize):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from moec.ir.dtype import F32
-from moec.ir.expr import Expr, const, minimum, rewrite, substitute, walk
-from moec.ir.kernel import Buffer, Nest, Range, Reduce, Role, Store, axis, dense, reduce, span
+from moec.ir.expr import Expr, rewrite, substitute, walk
+from moec.ir.kernel import Buffer, Nest, Range, Reduce, Role, Store, axis, dense, in_parts, reduce, span
 from moec.ir.schedule import Schedule
 from moec.passes.tile import block_size
 
@@ -69,16 +69,9 @@ def _merged(members: list[Nest], schedule: Schedule) -> list[Nest]:
     if not any(_row_sum(member) is not None for member in members):
         return [replace(first, body=tuple(store for member in members for store in member.stores()))]
     # A row is wider than a block, so each block stores the sum of its own columns, and the reader adds those.
-    width, old = block_size(columns.axis, schedule.tiling(first.stage)), columns.axis
-    part, column = axis("part", Role.unit, -(-old.limit // width)), axis(old.name, Role.cols, min(width, old.limit))
-    start = part * width if part.limit > 1 else const(0)
-    stop = (
-        columns.stop
-        if part.limit == 1
-        else start + width
-        if old.limit % width == 0
-        else minimum(start + width, columns.stop)
-    )
+    old = columns.axis
+    each_part, within = in_parts(old, block_size(old, schedule.tiling(first.stage)), Role.cols)
+    part, column = each_part.axis, within.axis
     stores: list[Store] = []
     finishers = []
     for member in members:
@@ -90,10 +83,10 @@ def _merged(members: list[Nest], schedule: Schedule) -> list[Nest]:
             target, index = store.place.buffer, store.place.args[1:]
             parts = dense(f"{target.name}_parts", F32, *target.shape, part.limit)
             body = substitute(summed.args[0], {old: column})
-            stores.append(parts.store((*index, part), Reduce("add", column, (body, start, stop))))
+            stores.append(parts.store((*index, part), Reduce("add", column, (body, within.start, within.stop))))
             each = axis("part", Role.whole, part.limit)
             total = reduce("add", each, parts.load(*index, each))
             finish = Store(store.place, rewrite(store.value, {summed: total}.get))  # type: ignore[arg-type]
             finishers.append(Nest(member.ranges, (finish,), "sum" if target.kind == "output" else ""))
-    ranges = (*outer, span(part), Range(column, start, stop, const(column.limit)))
+    ranges = (*outer, each_part, within)
     return [Nest(ranges, tuple(stores), first.stage), *finishers]

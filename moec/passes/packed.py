@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from moec.ir.dtype import F32
-from moec.ir.expr import TRUE, ZERO, Expr, call, cast, const, minimum
+from moec.ir.expr import TRUE, ZERO, Expr, call, cast
 from moec.ir.formats import Format, activation_code, activation_scale
-from moec.ir.kernel import Axis, Buffer, Load, Packed, Range, Reduce, Role, Store, View, axis, dense, reduce, span
+from moec.ir.kernel import Buffer, Load, Packed, Range, Reduce, Role, Store, View, axis, dense, reduce
 
 Index = tuple[Expr, ...]
 
@@ -30,14 +30,6 @@ def weight(form: Format, codes: View, scales: View, index: Index, guard: Expr) -
 def whole(name: str, sizes: list[int], form: Format, codes: View, scales: View) -> Packed:
     like = dense(name, F32, *sizes)
     return Packed(name, F32, like.shape, like.strides, "packed", format=form.name, codes=codes, scales=scales)
-
-
-def group_ranges(columns: Axis, group: int) -> tuple[Range, Range]:
-    """The columns a group at a time, with one block spanning each group."""
-    part, column = axis("part", Role.unit, -(-columns.limit // group)), axis(columns.name, Role.whole, group)
-    start = part * group if part.limit > 1 else ZERO
-    stop = start + group if columns.limit % group == 0 else minimum(start + group, columns.limit)
-    return span(part), Range(column, start, stop, const(group))
 
 
 def quantized(value: Expr, place: Load, scales: Buffer, parts: Range, columns: Range) -> tuple[Store, ...]:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from moec.ir.dtype import F16, F32
 from moec.ir.expr import Call, Const, Expr, cast, const, is_call, rewrite, substitute, terms, walk
 from moec.ir.kernel import Program
-from moec.ir.tile import Across, Dot, Fold, Join, Lane, TileKernel, map_exprs
+from moec.ir.tile import Across, Dot, Fold, Join, Lane, TileKernel, map_program
 from moec.passes.dots import reads_codes
 
 
 def unpack_words(program: Program[TileKernel]) -> Program[TileKernel]:
-    kernels = [replace(one, body=map_exprs(one.body, lambda expr: rewrite(expr, _rule))) for one in program.kernels]
-    return replace(program, kernels=tuple(kernels))
+    return map_program(program, lambda expr: rewrite(expr, _rule))
 
 
 def _rule(node: Expr) -> Expr | None:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from moec.backends.base import Executable, executable_type
 from moec.errors import InputError
 from moec.ir.dtype import DType
+from moec.ir.formats import activation_group
 from moec.ir.graph import ROW, Graph
 from moec.ir.kernel import Program
 from moec.ir.schedule import Schedule
@@ -143,7 +144,8 @@ def _as_called(spec: LayerSpec, scales: frozenset[str], fp8_products: bool) -> L
     """Weights that come with no scales are not packed, whatever format the model was published in."""
     weights = spec.weights if scales & _ROUTED_SCALES else "model"
     shared = spec.shared_weights if scales - _ROUTED_SCALES else "model"
-    activations = spec.activations if fp8_products and "fp8" in weights + shared else "model"
+    fp8 = fp8_products and any(map(activation_group, (weights, shared)))
+    activations = spec.activations if fp8 else "model"
     return replace(spec, weights=weights, shared_weights=shared, activations=activations)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moec.ir import graph as g
 from moec.ir.dtype import DType
-from moec.ir.formats import FORMATS
+from moec.ir.formats import FORMATS, activation_group
 from moec.ir.schedule import power_of_two
 
 MAX_TOKENS = 65536  # a longer call runs in slices, which bounds its scratch
@@ -56,7 +56,7 @@ class Shape:
     @property
     def product_depth(self) -> int:
         """How deep the routed experts' FP8 products run between scales; 0 if they have none."""
-        return (FORMATS[self.weights].block[1] or 128) if self.fp8_products and "fp8" in self.weights else 0
+        return activation_group(self.weights) if self.fp8_products else 0
 
     def _bytes(self, form: str) -> float:
         return FORMATS[form].bytes if form in FORMATS else self.dtype.size

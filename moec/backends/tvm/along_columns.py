@@ -1,4 +1,4 @@
-"""Products whose right factor has any strides: transposed weights, and the gradients of weights."""
+"""Products whose right factor has any strides, such as a transposed one."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ def _scales(form: Format) -> torch.Tensor:
 
 
 class Matrix:
-    """One expert's weights, from the corner (`row`, `column`) on. Codes are addressed as bytes."""
+    """One packed matrix, from the corner (`row`, `column`) on. Codes are addressed as bytes."""
 
     def __init__(
         self,

@@ -1,0 +1,71 @@
+"""The transposes of the ops in `moec.ir.ops`, which derivatives need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from moec.ir.ops import Op, Sort
+from moec.ir.types import ROW, TOKEN, Dim, Element, Type
+
+
+@dataclass(frozen=True, eq=False)
+class Broadcast(Op):
+    """[token] -> [token, dim:size], or the same for rows."""
+
+    dim: str
+    size: int
+
+    def infer(self) -> Type:
+        self.expect("float")
+        self.need(self.operands[0].dims in ((TOKEN,), (ROW,)), "[token] or [row]")
+        return Type((*self.operands[0].dims, Dim(self.dim, self.size)), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Put(Op):
+    """(values [token, slot], ids [token, slot]) -> [token, dim:size]: the sum of the values with each id."""
+
+    dim: str
+    size: int
+
+    def infer(self) -> Type:
+        self.expect("float", "index")
+        values, ids = self.operands
+        self.need(values.dims == ids.dims and len(ids.dims) == 2 and ids.dims[0] == TOKEN, "[token, slot] twice")
+        return Type((TOKEN, Dim(self.dim, self.size)), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Unpermute(Op):
+    """(values [row], order) -> [token, slot]. A slot with no row gets 0."""
+
+    def infer(self) -> Type:
+        self.expect("float", "order")
+        self.need(self.operands[0].dims == (ROW,), "[row]")
+        return Type(self.operands[1].operands[0].dims, Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class Outer(Op):
+    """(a [token, m], b [token, n] if any) -> [m, n] or [m]: the sum over tokens of a, or of its product with b."""
+
+    def infer(self) -> Type:
+        self.expect("float", "float?")
+        self.need(
+            all(len(one.dims) == 2 and one.dims[0] == TOKEN for one in self.operands), "[token, m] and [token, n]"
+        )
+        return Type(tuple(one.dims[1] for one in self.operands), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedOuter(Op):
+    """(order, a [row, m], b [row, n] if any) -> [dim, m, n] or [dim, m]: `outer` over each expert's rows."""
+
+    dim: str
+
+    def infer(self) -> Type:
+        self.expect("order", "float", "float?")
+        order, *factors = self.operands
+        assert isinstance(order, Sort)
+        self.need(all(len(one.dims) == 2 and one.dims[0] == ROW for one in factors), "[row, m] and [row, n]")
+        return Type((Dim(self.dim, order.experts), *(one.dims[1] for one in factors)), Element.f32)
