@@ -24,12 +24,13 @@ from typing import Any
 import torch
 
 import moec
-from moec.backends.gpu import GpuProgram
+from moec.backends.cuda.program import GpuProgram
+from moec.bundles import bundle
 from moec.errors import TargetError
 from moec.ir.dtype import DType
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
-from moec.runtime import bundle, kinds
+from moec.runtime import kinds
 from moec.runtime.check import TOLERANCE, compare, distance, random_inputs
 from moec.runtime.definition import Definition
 from moec.scheduling import hopper_tvm

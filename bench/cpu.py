@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import moec
-from moec.backends.tvm.forms import chosen_form
+from moec.backends.cpu.forms import chosen_form
 from moec.benchmark import peers
 from moec.benchmark.measure import Benchmark
 from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported

@@ -58,7 +58,7 @@ wait_all() {
 
 stage_tests() {
   local chosen=(-m gpu -n 4) kind
-  [ -z "$toy" ] || chosen=(tests/test_real_sizes.py -m "not gpu")
+  [ -z "$toy" ] || chosen=(tests/runtime/test_real_sizes.py -m "not gpu")
   for kind in decode stream tile "not decode and not stream and not tile"; do
     job "tests ${kind/not */other}" tests.log "$1" "$python" -m pytest -q --tb=short -p no:cacheprovider "${chosen[@]}" -k "$kind" &
   done

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 import tempfile
 import timeit
-from pathlib import Path
 from unittest import mock
 
 import torch
 
 import moec
-from moec.backends import libcuda
-from moec.backends.triton.executable import Executable
+from moec.backends.cuda import libcuda
+from moec.backends.cuda.executable import Executable
 from moec.ir.target import load_target
 from moec.runtime import call
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from mock_cuda import MockCuda
+from tests.support.mock_cuda import MockCuda
 
 
 def main() -> None:

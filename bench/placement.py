@@ -1,6 +1,6 @@
 """How well a placement planned on half of a text balances the other half, on Granite 3.1 1B's own routing.
 
-python -m bench.placement [--ranks 8] [--spare 8] [--save tests/granite_loads.json]
+python -m bench.placement [--ranks 8] [--spare 8] [--save tests/support/granite_loads.json]
 
 Recording the routing takes about a minute on a CPU.
 """

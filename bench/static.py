@@ -19,10 +19,10 @@ from unittest import mock
 
 import torch
 
-from moec.backends.launch import Region, TensorMap
-from moec.backends.triton.audit import Audit
-from moec.backends.triton.build import WARP_THREADS, Binary
-from moec.backends.triton.executable import Executable
+from moec.backends.cuda.audit import Audit
+from moec.backends.cuda.executable import Executable
+from moec.backends.cuda.launch import Region, TensorMap
+from moec.backends.cuda.triton.build import WARP_THREADS, Binary
 from moec.benchmark.peers import liger, vllm
 from moec.benchmark.report import Table
 from moec.ir.dtype import BF16

@@ -10,6 +10,8 @@ from moec.integrations.transformers import register as _register
 from moec.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
+    from moec.bundles.export import export as export
+    from moec.bundles.export import load as load
     from moec.errors import MoecError as MoecError
     from moec.integrations.quantize import quantize as quantize
     from moec.integrations.transformers.patch import patch as patch
@@ -36,8 +38,6 @@ if TYPE_CHECKING:
     from moec.parallel.placement import Placement as Placement
     from moec.parallel.placement import plan_placement as plan_placement
     from moec.runtime.compiled import compile as compile
-    from moec.runtime.export import export as export
-    from moec.runtime.export import load as load
     from moec.runtime.warmup import warmup as warmup
     from moec.spec import LayerSpec as LayerSpec
     from moec.tuning.tune import tune as tune
@@ -61,10 +61,10 @@ _HOMES = {
     "count_load": "moec.nn.load",
     "data_parallel": "moec.parallel.layer",
     "expert_load": "moec.nn.balance",
-    "export": "moec.runtime.export",
+    "export": "moec.bundles.export",
     "fixed_exchange": "moec.parallel.layer",
     "from_pretrained": "moec.integrations.transformers.pretrained",
-    "load": "moec.runtime.export",
+    "load": "moec.bundles.export",
     "patch": "moec.integrations.transformers.patch",
     "plan_placement": "moec.parallel.placement",
     "quantize": "moec.integrations.quantize",

@@ -3,22 +3,22 @@
 import gc
 import os
 import tempfile
-from pathlib import Path
 
 # Workers share the processors, so an idle OpenMP thread must sleep. This has to be set before torch loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
-from machines import GPU, HAS_HOPPER, MACHINES, SIMULATED
 
-from moec.backends.tvm import forms
+from moec.backends.cpu import forms
 from moec.ir.schedule import FAMILIES
 from moec.runtime.call import forget
+from tests.support import ROOT
+from tests.support.machines import GPU, HAS_HOPPER, MACHINES, SIMULATED
 
 # Never the user's own cache, though a GPU run may name one to share with its other stages.
 if not (HAS_HOPPER and os.environ.get("MOEC_CACHE_DIR")):
-    os.environ["MOEC_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "moec")
+    os.environ["MOEC_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "moec")
 # Nor the user's tuned schedules, which would change what is tested.
 _SCHEDULES = tempfile.TemporaryDirectory()
 os.environ["MOEC_SCHEDULE_DIR"] = _SCHEDULES.name
@@ -48,7 +48,7 @@ def _in_use(machine):
 @pytest.fixture(params=[pytest.param(m, id=str(m), marks=[pytest.mark.gpu] * (m.name == "gpu")) for m in MACHINES])
 def machine(request, monkeypatch):
     """Each way that kernels run: simulated, on the CPU, and on a GPU."""
-    monkeypatch.setattr("moec.backends.gpu.SEED", request.param.seed)
+    monkeypatch.setattr("moec.backends.cuda.program.SEED", request.param.seed)
     yield from _in_use(request.param)
 
 
@@ -84,7 +84,7 @@ def use_form(monkeypatch):
 @pytest.fixture(scope="session")
 def ranks():
     """Processes for gloo, which start when they are first needed."""
-    from ranks import Ranks
+    from tests.support.ranks import Ranks
 
     pool = Ranks()
     yield pool

@@ -1,6 +1,6 @@
 """Differential fuzzing against the interpreter. From the checkout:
 
-python tests/fuzz.py cpu --programs 250 --each 40 --seed 1
+python -m tests.fuzz cpu --programs 250 --each 40 --seed 1
 
 A program is a random spec, schedule, dtype and layout. Each of its cases has its own token count, values and routing.
 """
@@ -13,13 +13,13 @@ from dataclasses import replace
 
 import hypothesis
 import torch
-from machines import MACHINES, SIMULATED_TVM
-from strategies import calls, laid_out
 
 from moec.errors import TargetError
 from moec.ir.schedule import FAMILIES
 from moec.runtime.check import compare
 from moec.scheduling.shape import bucket
+from tests.support.machines import MACHINES, SIMULATED_TVM
+from tests.support.strategies import calls, laid_out
 
 ROUTINGS = ("random", "one token", "tied", "skewed", "unused slots")
 

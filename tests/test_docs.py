@@ -9,17 +9,16 @@ import functools
 import inspect
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import torch
 import typer
 
 import moec
+from moec.bundles import bundle
 from moec.cli import app
-from moec.runtime import bundle
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

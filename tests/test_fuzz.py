@@ -9,10 +9,8 @@ import random
 import re
 import time
 import warnings
-from pathlib import Path
 
 import pytest
-from machines import EVERYTHING, SIMULATED, SMALL
 
 import moec
 from moec.errors import MoecError
@@ -25,6 +23,8 @@ from moec.runtime.layout import usual_layouts
 from moec.scheduling import store
 from moec.spec import presets
 from moec.spec.expression import FUNCTIONS
+from tests.support import SUPPORT
+from tests.support.machines import EVERYTHING, SIMULATED, SMALL
 
 CASES = int(os.environ.get("MOEC_FUZZ_CASES") or (5000 if EVERYTHING else 100))
 PRESETS = ("deepseek-v3", "gpt-oss-20b", "qwen3-30b-a3b", "deepseek-v4-pro")
@@ -107,7 +107,7 @@ def test_expressions():
 
 def test_graphs():
     texts = [to_text(Definition(moec.LayerSpec.load(name).shrunk()).graph()) for name in PRESETS]
-    texts.append(re.sub("//.*", "", Path(__file__).with_name("latent.mlir").read_text()))
+    texts.append(re.sub("//.*", "", (SUPPORT / "latent.mlir").read_text()))
 
     def attempt(rng):
         graph = parse_graph(mutated(rng.choice(texts), rng), FUNCTIONS)

@@ -8,16 +8,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from machines import SMALL, assert_exact
 from safetensors.torch import load_file
 
 import moec
+from moec.bundles import bundle
 from moec.ir.dtype import BF16
 from moec.ir.parse import parse_graph
-from moec.runtime import bundle, call
+from moec.runtime import call
 from moec.runtime.check import random_inputs
 from moec.runtime.definition import Definition
 from moec.scheduling import store
+from tests.support.machines import SMALL, assert_exact
 
 pytestmark = pytest.mark.parametrize("home", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda p: p.name)
 FORMATS = {"weights": "int4", "shared_weights": "fp8", "activations": "fp8"}

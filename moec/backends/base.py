@@ -22,9 +22,9 @@ Runner = Callable[[Sequence["torch.Tensor"]], None]
 
 # The module that defines `Executable` for each back end and kind of device.
 _BACKENDS = {
-    ("triton", "cuda"): "moec.backends.triton.executable",
-    ("tvm", "cuda"): "moec.backends.triton.executable",  # a schedule names the back end of each GPU kernel
-    ("tvm", "cpu"): "moec.backends.tvm.executable",
+    ("triton", "cuda"): "moec.backends.cuda.executable",
+    ("tvm", "cuda"): "moec.backends.cuda.executable",  # a schedule names the back end of each GPU kernel
+    ("tvm", "cpu"): "moec.backends.cpu.executable",
 }
 _PACKAGES = {"triton": "triton", "tvm": "apache-tvm"}
 

@@ -137,7 +137,7 @@ def load_dtype(name: str) -> DType:
 
 def local_gpu() -> Target | None:
     """The target of this machine's current GPU, if it has one that moec serves."""
-    from moec.backends.libcuda import driver_release
+    from moec.backends.cuda.libcuda import driver_release
 
     if "torch" not in sys.modules and driver_release() is None:
         return None  # which spares importing torch, the slowest part of `moec compile`

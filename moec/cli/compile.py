@@ -59,11 +59,11 @@ def compile(
 
     This needs no GPU. The default target is this machine's GPU, or else h100.
     """
+    from moec.bundles.folder import prepare, replace_files
     from moec.ir.target import load_target
     from moec.ir.text import to_text
     from moec.runtime.definition import Definition
     from moec.runtime.entry import full_backward
-    from moec.runtime.folder import prepare, replace_files
     from moec.runtime.layout import usual_layouts
     from moec.scheduling.shape import bucket
 
@@ -101,8 +101,8 @@ def compile(
         "kernels": [{"name": report.name, "blocks": report.blocks, **report.facts} for report in reports],
     }
     if out is not None:
+        from moec.bundles.export import bundle_files
         from moec.runtime.compiled import CompiledLayer
-        from moec.runtime.export import bundle_files
         from moec.runtime.kinds import examples
 
         calls = examples(CompiledLayer(definition), {}, model.to_torch(), vocabulary)

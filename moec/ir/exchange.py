@@ -1,7 +1,7 @@
 """The graph ops that move tokens between ranks.
 
 A sharded graph describes all ranks at once. Between `dispatch` and `return`, its tokens are visitors: one copy of a
-token for each rank that holds one of its experts. `moec.passes.shard` places these ops, and cuts a graph at them.
+token for each rank that holds one of its experts. `moec.passes.graph.shard` places these ops, and cuts a graph at them.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ from moec.parallel.group import Device, agree, mesh_of, own_device
 from moec.parallel.op import ShardedLayer
 from moec.parallel.placement import Placement, check_count
 from moec.parallel.weights import Sharding
-from moec.passes.shard import per_expert
+from moec.passes.graph.shard import per_expert
 from moec.runtime import layout
 from moec.scheduling.shape import MAX_TOKENS
 

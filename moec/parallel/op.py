@@ -18,8 +18,8 @@ from moec.parallel import transfer
 from moec.parallel.exchange import ExactExchange, Exchange, FixedExchange, Wait, parcel
 from moec.parallel.placement import Seating
 from moec.parallel.weights import Sharding
-from moec.passes.differentiate import rebuilt
-from moec.passes.shard import Parts, cut, shard
+from moec.passes.graph.autodiff import rebuilt
+from moec.passes.graph.shard import Parts, cut, shard
 from moec.runtime import layout
 from moec.runtime.call import output_types
 from moec.runtime.compiled import CompiledLayer

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from moec.backends.base import Built
+from moec.bundles import bundle
 from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import ROW, Graph
 from moec.ir.target import Target
-from moec.passes.lower import storage_type
-from moec.runtime import bundle, layout
+from moec.passes.kernel.lower import storage_type
+from moec.runtime import layout
 from moec.runtime.definition import Plan, decode
 from moec.runtime.devices import resolve_target
 from moec.runtime.entry import Entry

@@ -10,11 +10,11 @@ from torch.autograd import forward_ad
 
 from moec.backends.base import executable_type
 from moec.errors import InputError
+from moec.frontend.from_spec import ENTRIES
 from moec.ir.graph import Graph
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
 from moec.ir.verify import verify
-from moec.passes.build import ENTRIES
 from moec.runtime import ops
 from moec.runtime.definition import Definition
 from moec.spec import LayerSpec

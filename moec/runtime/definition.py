@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from moec.backends.base import Executable, executable_type
 from moec.errors import InputError
+from moec.frontend.from_spec import build
 from moec.ir.dtype import DType
 from moec.ir.formats import activation_group
 from moec.ir.graph import ROW, Graph
@@ -16,8 +17,7 @@ from moec.ir.kernel import Program
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.ir.tile import TileKernel
-from moec.passes.build import build
-from moec.passes.pipeline import Observer, run_passes
+from moec.pipeline import Observer, run_passes
 from moec.runtime.entry import Entry, gradient_homes, phase_graph
 from moec.runtime.layout import Layout, views
 from moec.scheduling.choose import choose, for_training, for_wide_router

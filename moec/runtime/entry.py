@@ -8,8 +8,8 @@ from functools import lru_cache
 from moec.ir import graph as g
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
-from moec.passes.differentiate import Derivative, differentiate, rebuilt
-from moec.passes.lower import Home
+from moec.passes.graph.autodiff import Derivative, differentiate, rebuilt
+from moec.passes.kernel.lower import Home
 from moec.runtime.layout import STACKED, keywords, supplied
 
 

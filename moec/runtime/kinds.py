@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moec.errors import InputError
+from moec.frontend.from_spec import ENTRIES
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.ir.target import Target
-from moec.passes.build import ENTRIES
 from moec.runtime import call, layout, ops
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.definition import decode

@@ -12,7 +12,7 @@ from moec.ir.expr import Expr, const
 from moec.ir.formats import FORMATS
 from moec.ir.graph import ROW, TOKEN, Graph, Input, Op
 from moec.ir.kernel import Buffer, View, dense
-from moec.passes.lower import token_count
+from moec.passes.kernel.lower import token_count
 
 # A keyword that supplies two inputs at once, the first one's rows first, and the dimension that they share.
 STACKED = {

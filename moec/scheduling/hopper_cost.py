@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from moec.ir.schedule import Tiling, power_of_two
-from moec.passes.dots import MATRIX_SIDE
+from moec.passes.tile.match_dots import MATRIX_SIDE
 from moec.scheduling.job import Job, Structure
 from moec.scheduling.shape import Shape
 

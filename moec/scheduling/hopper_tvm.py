@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, product, zip_longest
 
-from moec.backends.tvm.hopper.build import can_build
+from moec.backends.cuda.tvm.build import can_build
 from moec.ir.schedule import Schedule, Tiling
 from moec.ir.target import Target
 from moec.ir.warps import MATRIX_ROWS
-from moec.passes.tile import MATRIX_SIDE
+from moec.passes.tile.tile import MATRIX_SIDE
 from moec.scheduling import hopper
 from moec.scheduling.shape import Shape
 

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import MoecError, SpecError
+from moec.frontend.from_spec import build
 from moec.integrations.transformers.classes import own_class
 from moec.integrations.transformers.weights import Weights
 from moec.ir.interpret import interpret
-from moec.passes.build import build
 from moec.runtime.check import graph_inputs, random_inputs
 from moec.spec import LayerSpec
 

@@ -1,0 +1,116 @@
+"""Builds tile kernels into machine code for this host, with no C compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moec.backends.base import compiler_release
+from moec.backends.cache import cached
+from moec.backends.cpu.forms import Form, host_name
+from moec.ir.dtype import U8
+from moec.ir.expr import Expr, Var
+from moec.ir.formats import FORMATS
+from moec.ir.kernel import Buffer, Packed
+from moec.ir.tile import TileKernel
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One kernel to build. Units with the same key give the same code."""
+
+    key: str
+    name: str = field(compare=False)
+    kernel: TileKernel = field(compare=False, repr=False)
+    buffers: tuple[Buffer, ...] = field(compare=False, repr=False)
+    form: Form = field(compare=False, repr=False)
+
+    @staticmethod
+    def of(kernel: TileKernel, form: Form) -> Unit:
+        buffers = tuple(dict.fromkeys(buffer for access in kernel.accesses() for buffer in access.buffer.stored))
+        name = f"moec_{kernel.name}"
+        return Unit(digest((_toolchain(), name, kernel.body, form), {}), name, kernel, buffers, form)
+
+
+_built: dict[str, bytes] = {}
+
+
+def build_all(units: Sequence[Unit]) -> list[bytes]:
+    """An ELF object for each unit. What neither this process nor the disk cache has is compiled, in parallel."""
+
+    def build(unit: Unit) -> None:
+        _built[unit.key] = cached("tvm-cpu", unit.key, lambda: _object(unit))
+
+    if wanted := [unit for unit in dict.fromkeys(units) if unit.key not in _built]:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(build, wanted))
+    return [_built[unit.key] for unit in units]
+
+
+def listings(unit: Unit) -> tuple[str, str]:
+    """The TIRx source and the assembly. A call needs neither, so they are made apart from the object."""
+
+    def make() -> bytes:
+        source, compiled = _compile(unit)
+        return json.dumps([source.script(), compiled.inspect_source("asm")]).encode()
+
+    source, assembly = json.loads(cached("tvm-cpu-listing", unit.key, make))
+    return source, assembly
+
+
+def _object(unit: Unit) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.o"
+        _compile(unit)[1].write_to_file(str(path), "o")
+        return path.read_bytes()
+
+
+def _compile(unit: Unit) -> tuple[Any, Any]:
+    import tvm
+
+    from moec.backends.cpu.emit import emit
+
+    target = tvm.target.Target({"kind": "llvm", "mcpu": unit.form.processor, "mattr": list(unit.form.features)})
+    function = emit(unit.kernel, unit.name, unit.buffers, unit.form)
+    # The emitter leaves nothing for TVM's pipeline to lower, and its simplifier does not respect NaN.
+    source = tvm.IRModule({unit.name: function.with_attr("target", target)})
+    return source, tvm.get_global_func("target.build.llvm")(source, target)
+
+
+@functools.cache
+def _toolchain() -> str:
+    """Everything but the kernel and the form that decides what a build gives."""
+    backends = Path(__file__).parents[1]
+    sources = [path.read_text("utf-8") for name in ("cpu", "tirx") for path in sorted((backends / name).glob("*.py"))]
+    return digest((compiler_release("tvm"), host_name(), *sources), {})
+
+
+def digest(item: Any, known: dict[Expr, str]) -> str:
+    """Stands for a piece of IR in any process. Its `repr` would too, but repeats a shared node at each use."""
+    if isinstance(item, Expr) and item in known:
+        return known[item]
+    if isinstance(item, Packed):
+        form, code = FORMATS[item.format], Var("code", U8)
+        parts: Any = (item.strides, item.codes, item.scales, form.block, form.per_byte, form.decode(code, code, code))
+    elif isinstance(item, Buffer):
+        parts = (item.name, item.dtype, item.strides)  # code depends on neither its size nor its alignment
+    elif dataclasses.is_dataclass(item):
+        parts = [getattr(item, field.name) for field in dataclasses.fields(item)]
+    elif isinstance(item, tuple):
+        parts = item
+    else:
+        return repr(item)
+    text = " ".join((type(item).__name__, *(digest(part, known) for part in parts)))
+    found = hashlib.sha256(text.encode()).hexdigest()
+    if isinstance(item, Expr):
+        known[item] = found
+    return found

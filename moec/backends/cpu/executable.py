@@ -1,0 +1,60 @@
+"""A tile program as machine code for this CPU, and the launches of one call."""
+
+from __future__ import annotations
+
+import platform
+import re
+from collections import Counter
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from moec.backends.base import KernelReport, Runner
+from moec.backends.buffers import Buffers
+from moec.backends.cpu.build import Unit, build_all, listings
+from moec.backends.cpu.forms import chosen_form
+from moec.backends.cpu.products import find_products
+from moec.backends.cpu.program import CpuProgram, Function
+from moec.ir.expr import evaluate
+from moec.ir.kernel import TOKENS, Program
+from moec.ir.target import Target
+from moec.ir.tile import TileKernel
+from moec.passes.tile.hoist import sequence
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Executable:
+    def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
+        self.program, self.target, self.form = program, target, replace(chosen_form(), invariant=program.invariant)
+        self.buffers = Buffers.of(program)
+        self.units = [Unit.of(kernel, self.form) for kernel in sequence(find_products(program)).kernels]
+
+    def build(self) -> None:
+        build_all(self.units)
+
+    def built(self) -> CpuProgram:
+        functions = tuple(
+            Function(unit.name, binary, unit.kernel.grid, unit.buffers)
+            for unit, binary in zip(self.units, build_all(self.units), strict=True)
+        )
+        return CpuProgram(self.buffers, functions, platform.machine(), self.form.name)
+
+    def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
+        return self.built().runner(tokens, device, simulate)
+
+    def report(self, tokens: int) -> list[KernelReport]:
+        reports = []
+        for unit, binary in zip(self.units, build_all(self.units), strict=True):
+            source, assembly = listings(unit)
+            mnemonics = Counter(re.findall(r"^\t([a-z]\w*)", assembly, re.MULTILINE))
+            facts = {
+                "form": self.form.name,
+                "vector_bits": 32 * self.form.width,
+                "instructions": mnemonics.total(),
+                "multiply_adds": sum(count for name, count in mnemonics.items() if re.match("vfmadd|fmla", name)),
+                "bf16_dots": mnemonics["vdpbf16ps"],
+            }
+            files = {".py": source.encode(), ".s": assembly.encode(), ".o": binary}
+            reports.append(KernelReport(unit.name, evaluate(unit.kernel.grid, {TOKENS: tokens}), facts, files))
+        return reports

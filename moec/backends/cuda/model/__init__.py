@@ -1,0 +1,1 @@
+"""The model of a GPU's memory and copy engine that both simulators share."""

@@ -1,0 +1,121 @@
+"""Builds TVM's CUDA C into sm_90a cubins with NVRTC, which needs no GPU, no toolkit and no C compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import re
+import sys
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+from moec.backends.base import compiler_release
+from moec.backends.cache import cached
+from moec.backends.cuda.launch import WARP_THREADS, Binary, IntParam, MapFormat, Source, TensorMapParam
+from moec.backends.cuda.libcuda import TENSOR_MAP_BYTES
+from moec.errors import TargetError
+from moec.ir.dtype import BF16, F16
+
+WGMMA_COLUMNS = (16, 32, 64, 128, 256)
+_OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=-v", b"--diag-suppress=177,549,550")
+_ELEMENT_TYPES = {F16: 6, BF16: 9}  # CUtensorMapDataType
+_SWIZZLES = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes in a box's row
+
+
+def map_format(param: TensorMapParam) -> MapFormat:
+    size = param.dtype.size
+    return MapFormat(_ELEMENT_TYPES[param.dtype], size, _SWIZZLES[param.box[-1] * size], param.box)
+
+
+def build(source: Source) -> Binary:
+    entry = cached("nvrtc", f"{nvrtc_version()}\n{_OPTIONS}\n{_headers()}\n{source.text}", lambda: _compile(source))
+    line, _, cubin = entry.partition(b"\n")
+    log = json.loads(line)
+    used = re.search(r"Used (\d+) registers", log)
+    if source.registers and (not used or int(used[1]) < source.registers):
+        # Its consumers would wait for ever for registers that the block does not have.
+        raise TargetError(f"{source.name} has to start with {source.registers} registers, and ptxas says: {log}")
+    maps = tuple(map_format(param) for param in source.params if isinstance(param, TensorMapParam))
+    sizes = tuple({IntParam: 4, TensorMapParam: TENSOR_MAP_BYTES}.get(type(param), 8) for param in source.params)
+    warnings = "\n".join(re.findall(r"^ptxas.*(?:warning|\(C\d{4}\)).*$", log, re.MULTILINE))
+    threads = source.warps * WARP_THREADS
+    return Binary(source.name, cubin, source.shared, threads, maps, sizes, "", "tvm", source.stages, warnings)
+
+
+@functools.cache
+def _nvrtc() -> ctypes.CDLL:
+    """The one that torch's CUDA build brings, or else the system's."""
+    brought = [path for root in sys.path for path in sorted(Path(root).glob("nvidia/*/lib/libnvrtc.so.*"))[::-1]]
+    for path in brought:
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))  # NVRTC asks for it by name, which finds it only if it is loaded
+        return ctypes.CDLL(str(path))
+    for name in ("libnvrtc.so.13", "libnvrtc.so.12"):
+        try:
+            return ctypes.CDLL(name)
+        except OSError:
+            continue
+    raise TargetError("building TVM's Hopper kernels needs NVRTC: pip install nvidia-cuda-nvrtc")
+
+
+@functools.cache
+def can_build() -> bool:
+    try:
+        return bool(compiler_release("tvm") and _nvrtc())
+    except TargetError:
+        return False
+
+
+def nvrtc_version() -> tuple[int, int]:
+    major, minor = c_int(), c_int()
+    _nvrtc().nvrtcVersion(byref(major), byref(minor))
+    return major.value, minor.value
+
+
+@functools.cache
+def _headers() -> dict[str, str]:
+    wrappers = (_wgmma(dtype, columns) for dtype in _ELEMENT_TYPES for columns in WGMMA_COLUMNS)
+    return {"ptx.cuh": Path(__file__).with_name("ptx.cuh").read_text("utf-8"), "wgmma.cuh": "".join(wrappers)}
+
+
+def _wgmma(dtype: str, columns: int) -> str:
+    """The instruction names each of its accumulators, so each width needs a wrapper of its own."""
+    count = columns // 2
+    a, b, add, transpose_a, transpose_b = (f"%{count + n}" for n in range(5))
+    sums, bound = (", ".join(form.format(n) for n in range(count)) for form in ("%{}", '"+f"(d[{}])'))
+    return (
+        f"template <int A, int B> INLINE void wgmma_{dtype}_{columns}(float* d, uint64_t a, uint64_t b, bool add) {{\n"
+        f'  asm volatile("{{ .reg .pred p; setp.ne.u32 p, {add}, 0; '
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} "
+        f'{{{sums}}}, {a}, {b}, p, 1, 1, {transpose_a}, {transpose_b}; }}"\n'
+        f'    : {bound} : "l"(a), "l"(b), "r"(uint(add)), "n"(A), "n"(B));\n}}\n'
+    )
+
+
+def _compile(source: Source) -> bytes:
+    """A line that holds the log, and then the cubin."""
+    nvrtc, program, headers = _nvrtc(), c_void_p(), _headers()
+
+    def strings(*items: bytes) -> ctypes.Array:
+        return (c_char_p * len(items))(*items)
+
+    def fetch(what: str) -> bytes:
+        size = c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, byref(size))
+        getattr(nvrtc, f"nvrtcGet{what}")(program, found := ctypes.create_string_buffer(size.value))
+        return found.raw
+
+    texts, names = (strings(*map(str.encode, items)) for items in (headers.values(), headers))
+    nvrtc.nvrtcCreateProgram(byref(program), source.text.encode(), b"kernel.cu", len(headers), texts, names)
+    try:
+        # NVRTC's own cache would start the driver, and what it holds comes without the assembler's log.
+        options = (*_OPTIONS, *[b"--no-cache"] * (nvrtc_version() >= (12, 9)))
+        failed = nvrtc.nvrtcCompileProgram(program, len(options), strings(*options))
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if failed:
+            cause = next((line for line in log.splitlines() if "error" in line or "fatal" in line), f"error {failed}")
+            raise TargetError(f"NVRTC cannot build {source.name}: {cause}")
+        return json.dumps(log).encode() + b"\n" + fetch("CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(byref(program))

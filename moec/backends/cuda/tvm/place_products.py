@@ -1,0 +1,170 @@
+"""For TVM on Hopper: which products `wgmma` takes, and which results leave through shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from moec.backends.cuda.tma import as_box
+from moec.backends.cuda.tvm.map_threads import map_regions
+from moec.ir.dtype import F32, I32
+from moec.ir.expr import ONE, ZERO, Expr, Var, cast, const, rewrite, substitute, terms, walk
+from moec.ir.kernel import Access, Buffer, Program, Store
+from moec.ir.tile import (
+    Across,
+    Body,
+    Box,
+    Dot,
+    Fold,
+    For,
+    If,
+    Lane,
+    Part,
+    TileKernel,
+    exprs,
+    lanes,
+    map_exprs,
+    map_stores,
+    operands,
+    statements,
+)
+from moec.ir.warps import (
+    GROUP_THREADS,
+    MATRIX_ROWS,
+    MOST_MATRIX_COLUMNS,
+    WARP_ROWS,
+    Bits,
+    Fragment,
+    Side,
+    Tile,
+    extent,
+)
+
+_PLAIN_STEP_BYTES = 16
+
+
+def each_tvm(program: Program[TileKernel], change: Callable[[TileKernel], Body]) -> Program[TileKernel]:
+    kernels = (replace(kernel, body=change(kernel)) if kernel.tiling.tvm else kernel for kernel in program.kernels)
+    return replace(program, kernels=tuple(kernels))
+
+
+def dots_of(node: Expr) -> list[Dot]:
+    """The products that a fold adds up, if that is all it does."""
+    steps = terms(node.args[0]) if isinstance(node, Fold) and node.op == "add" else []
+    dots = [step for step in steps if isinstance(step, Dot)]
+    return dots if len(dots) == len(steps) else []
+
+
+def tile_of(operand: Expr, depth: Lane) -> Tile:
+    """How an operand lies in shared memory. A box keeps the order that it has in global memory."""
+    box = operand if isinstance(operand, Box) else as_box(operand, depth)
+    if box is None:
+        return Tile(tuple(lane for lane in lanes(operand) if lane is not depth), (depth,))
+    return Tile(tuple(lane for span in box.spans[:-1] for lane in span), box.spans[-1])
+
+
+def sides_of(dot: Dot) -> tuple[Side, Side]:
+    a, b = (tile_of(operand, dot.var) for operand in dot.args)
+    return a.outer if a.inner == (dot.var,) else a.inner, b.outer if b.inner == (dot.var,) else b.inner
+
+
+def place_products(program: Program[TileKernel]) -> Program[TileKernel]:
+    """Leave each product as a fold of dots whose first operand fills 64 rows, or else as ordinary multiplications."""
+
+    def change(kernel: TileKernel) -> Body:
+        # The producer follows the same loops and branches, and runs ahead of whatever the consumers write.
+        limits = [one for item in statements(kernel.body) if isinstance(item, For | If) for one in operands(item)]
+        followable = _producer_computes(limits, kernel.writes())
+
+        def region(body: Body) -> Body:
+            placed = map_exprs(body, lambda expr: _folded(rewrite(expr, _upright)))
+            if followable and _fits(list(walk(*exprs(placed))), kernel.writes()):
+                return placed
+            return map_exprs(body, lambda expr: rewrite(expr, _plain))
+
+        return map_regions(kernel.body, region)
+
+    return each_tvm(program, change)
+
+
+def _producer_computes(values: list[Expr], written: set[Buffer]) -> bool:
+    return not any(
+        isinstance(node, Across | Fold | Dot) or (isinstance(node, Access) and node.buffer in written)
+        for node in walk(*values)
+    )
+
+
+def _upright(node: Expr) -> Expr | None:
+    return (
+        node.with_args(node.args[::-1]) if isinstance(node, Dot) and extent(sides_of(node)[0]) < MATRIX_ROWS else None
+    )
+
+
+def _folded(expr: Expr) -> Expr:
+    """A depth that fits one tile has no loop. Give it one of a single step."""
+    looped = {dot for node in walk(expr) for dot in dots_of(node)}
+    once = Var("once", I32)
+    return rewrite(
+        expr,
+        lambda node: (
+            Fold("add", once, 1, 1, 1, (node, ZERO, ONE)) if isinstance(node, Dot) and node not in looped else None
+        ),
+    )
+
+
+def _fits(nodes: list[Expr], written: set[Buffer]) -> bool:
+    """Whether `wgmma` can take all these products, in layouts that agree with each other."""
+    layout: dict[Lane, Bits] = {}
+    steps = {node.var for node in nodes if isinstance(node, Fold)}
+    for node in nodes:
+        if isinstance(node, Fold) and not dots_of(node) and any(isinstance(one, Dot) for one in walk(node)):
+            return False
+        for dot in dots_of(node):
+            rows, cols = sides_of(dot)
+            tiles = [tile_of(operand, dot.var) for operand in dot.args]
+            mine = Fragment("", F32, rows, cols, ()).layout(2 * GROUP_THREADS)
+            if (
+                dot.args[0].dtype.size != 2
+                or extent(rows) < MATRIX_ROWS
+                or extent(cols) > MOST_MATRIX_COLUMNS
+                or node.free & steps
+                or any((dot.var,) not in (tile.outer, tile.inner) for tile in tiles)
+                or any(layout.setdefault(lane, bits) != bits for lane, bits in mine.items())
+                or not _producer_computes([*dot.args, *node.args[1:]], written)
+            ):
+                return False
+    halved = {node.var for node in nodes if isinstance(node, Part)}
+    for node in nodes:
+        taken = [bit for lane in lanes(node) for bit in layout.get(lane, ()) if bit is not None]
+        if len(set(taken)) < len(taken):
+            return False
+    return all(bit is None for lane in halved for bit in layout.get(lane, ()))
+
+
+def _plain(node: Expr) -> Expr | None:
+    if not isinstance(node, Dot):
+        return None
+    step = _PLAIN_STEP_BYTES // node.args[0].dtype.size
+    lane, start = Lane(f"{node.var.name}_few", I32, step, node.var.rank), Var(f"{node.var.name}_few_start", I32)
+    a, b = (cast(substitute(operand, {node.var: start + lane}), F32) for operand in node.args)
+    return Fold("add", start, step, 1, 1, (Across("add", lane, (a * b,)), ZERO, const(node.var.size)))
+
+
+def stage_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
+    """Each warp stores its own rows of a product by TMA, a panel at a time, so that no warp waits for another."""
+
+    def change(kernel: TileKernel) -> Body:
+        read = {node.buffer for node in walk(*exprs(kernel.body)) if isinstance(node, Access)}
+
+        def staged(store: Store) -> Body:
+            box = None if store.place.buffer in read or store.place.dtype.size != 2 else as_box(store.place, None)
+            for rows, cols in (sides_of(node) for node in walk(store.value) if isinstance(node, Dot)):
+                whole = len(rows) == 1 and cols[-1].size >= WARP_ROWS
+                if box is not None and whole and [span for span in box.spans if span] == [rows, cols[-1:]]:
+                    piece = (*box.window.box[:-2], WARP_ROWS, Tile(rows, cols[-1:]).row_bytes // 2)
+                    return (Store(box.replace(window=replace(box.window, box=piece)), store.value),)
+            return (store,)
+
+        return map_stores(kernel.body, staged) if kernel.tiling.box_store else kernel.body
+
+    return each_tvm(program, change)

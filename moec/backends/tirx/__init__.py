@@ -1,0 +1,1 @@
+"""Writing TVM's TIRx, for the CPU and for Hopper."""

@@ -1,0 +1,1 @@
+"""Built kernels as files, which run with no compiler."""

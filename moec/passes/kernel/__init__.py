@@ -1,0 +1,1 @@
+"""From a graph to kernels in index notation, and their fusion."""

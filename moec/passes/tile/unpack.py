@@ -1,0 +1,93 @@
+"""Take packed codes a word at a time, so that each code's shifts and masks are constants."""
+
+from __future__ import annotations
+
+import math
+
+from moec.ir.dtype import F16, F32
+from moec.ir.expr import Call, Const, Expr, cast, const, is_call, rewrite, substitute, terms, walk
+from moec.ir.kernel import Program
+from moec.ir.tile import Across, Dot, Fold, Join, Lane, TileKernel, map_program
+from moec.passes.tile.match_dots import reads_codes
+
+
+def unpack_words(program: Program[TileKernel]) -> Program[TileKernel]:
+    return map_program(program, lambda expr: rewrite(expr, _rule))
+
+
+def _rule(node: Expr) -> Expr | None:
+    if isinstance(node, Dot) and any(map(reads_codes, node.args)):
+        (a, first), (b, second) = map(_operand, node.args)
+        return node.with_args((a, b)) * first * second
+    if isinstance(node, Fold) and is_call(node.args[0], "mul") and isinstance(gain := node.args[0].args[1], Const):
+        return node.with_args((node.args[0].args[0], *node.args[1:])) * gain if node.op == "add" else None
+    if isinstance(node, Across) and node.op == "add":
+        return _streamed(node)
+    return None
+
+
+class _Words:
+    """A lane of codes as a lane of words, each with `count` positions."""
+
+    def __init__(self, lane: Lane, count: int) -> None:
+        self.lane, self.count, self.bits = lane, count, count.bit_length() - 1
+        self.words = lane.replace(name=f"{lane.name}_word", size=lane.size // count)
+
+    @staticmethod
+    def of(value: Expr) -> _Words | None:
+        for node in walk(value) if reads_codes(value) else ():
+            if is_call(node, "and") and isinstance(lane := node.args[0], Lane) and isinstance(node.args[1], Const):
+                count = int(node.args[1].value) + 1
+                return _Words(lane, count) if lane.size > count else None
+        return None
+
+    def at(self, value: Expr, position: Expr) -> Expr:
+        def rule(node: Expr) -> Expr | None:
+            if isinstance(node, Call) and node.args[0] is self.lane and isinstance(amount := node.args[-1], Const):
+                if node.op == "rshift" and amount.value >= self.bits:
+                    return self.words >> int(amount.value) - self.bits
+                return position if node.op == "and" and amount.value == self.count - 1 else None
+            return None
+
+        return substitute(rewrite(value, rule), {self.lane: self.words * self.count + position})
+
+    def planes(self, value: Expr) -> tuple[Expr, ...]:
+        return tuple(self.at(value, const(position)) for position in range(self.count))
+
+
+def _gains(factors: list[Expr]) -> tuple[list[Expr], Expr, Expr]:
+    """The factors that vary, and then the product of all constants but the last, and the last.
+
+    A code may be decoded as a tiny number and then multiplied up, in two steps since one would overflow. Its scale
+    and the other side of the product can each take a step, for far fewer multiplications.
+    """
+    *rest, last = [factor for factor in factors if isinstance(factor, Const)] or [Const(1.0, F32)]
+    return [factor for factor in factors if not isinstance(factor, Const)], math.prod(rest, start=const(1.0)), last
+
+
+def _operand(operand: Expr) -> tuple[Expr, Expr]:
+    """A product's operand, and what the product then has to be multiplied by."""
+    if (words := _Words.of(operand)) is None:
+        return operand, const(1.0)
+    factors, outer, inner = _gains(terms(operand.args[0] if is_call(operand, "cast") else operand, "mul"))
+    codes = [factor for factor in factors if _Words.of(factor)]
+    scale = math.prod((factor for factor in factors if factor not in codes), start=inner)
+    if operand.dtype == F16:  # which has no room for a tiny number
+        codes, outer = [*codes, outer], const(1.0)
+    return Join(words.words, words.lane, words.planes(cast(math.prod(codes) * scale, operand.dtype))), outer  # type: ignore[operator]
+
+
+def _streamed(total: Across) -> Expr | None:
+    """A sum on the ordinary units: each thread adds up a word's products, and then scales them once."""
+    fold = total.args[0] if isinstance(total.args[0], Fold) else None
+    term = total.args[0] if fold is None else fold.args[0]
+    if (words := _Words.of(term)) is None or words.lane is not total.var:
+        return None
+    position = Lane(f"{words.lane.name}_position", words.lane.dtype, words.count, words.lane.rank + 1)
+    factors, outer, inner = _gains(terms(term, "mul"))
+    codes = [Join(None, position, words.planes(factor)) for factor in factors if _Words.of(factor)]
+    others = [words.at(factor, position) for factor in factors if not _Words.of(factor)]
+    inputs = math.prod((factor for factor in others if position in factor.free), start=outer)
+    scale = math.prod((factor for factor in others if position not in factor.free), start=inner)
+    term = Across("add", position, (math.prod(codes, start=inputs),)) * scale
+    return Across("add", words.words, (term if fold is None else fold.with_args((term, *fold.args[1:])),))

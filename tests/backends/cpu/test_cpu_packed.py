@@ -1,0 +1,118 @@
+"""Packed weights in each form of the CPU back end: every code, through each way that a product decodes."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+
+pytest.importorskip("tvm")
+
+import moec
+from moec.backends.cpu import forms
+from moec.ir import graph as g
+from moec.ir.dtype import F8
+from moec.ir.formats import FORMATS
+from moec.ir.schedule import STAGES, Schedule, Tiling
+from tests.support.cpu_forms import runnable
+from tests.support.machines import EVERYTHING, assert_exact, offset
+
+# A row's last span overlaps the one before it, in a chunk of its own. FP8's rows end in part of a run too.
+OUT, GROUPS = 134, 9
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+VALUES = {
+    "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
+    "mxfp4": torch.tensor(E2M1 + [-value for value in E2M1]),
+    "int4": torch.arange(-8.0, 8.0),
+}
+
+
+def packed(name):
+    """Codes, scales and the weights that they stand for. Each code is at each position, and two rows hold a NaN."""
+    form, values = FORMATS[name], VALUES[name.partition("_")[0]]
+    generator, width = torch.Generator().manual_seed(0), 32 * GROUPS + 5 * (form.dtype == F8)
+    finite = values.isfinite().nonzero()[:, 0]
+    codes = finite[(torch.randint(256, (width,), generator=generator) + torch.arange(OUT)[:, None]) % len(finite)]
+    shape = form.scale_shape(OUT, width)
+    if form.scale_dtype:
+        stored = torch.randint(110, 130, shape, generator=generator, dtype=torch.uint8)
+        stored[3, 1] = stored[-1, -1] = 255
+        scales = stored.view(torch.float8_e8m0fnu).float()
+    else:
+        stored = scales = torch.rand(shape, generator=generator).add(0.5).bfloat16()
+    if form.dtype == F8:
+        codes[3, 40], codes[-1, -1] = 0x7F, 0xFF
+    rows, columns = form.block_of(width)
+    weights = values[codes] * scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:OUT, :width]
+    codes = codes if form.per_byte == 1 else codes[:, 0::2] | codes[:, 1::2] << 4
+    return codes.to(torch.uint8).view(form.dtype.to_torch()), stored, weights
+
+
+def product(name, width, **tiling):
+    hidden = g.Dim("hidden", width)
+    codes = g.tensor("weight", g.Dim("out", OUT), hidden, element=g.Element(name))
+    weight = g.Decode((codes, g.Input((), g.scale_type(codes.type), name="weight_scale")))
+    y = g.elementwise(lambda y: y, g.Linear((g.tensor("x", g.TOKEN, hidden), weight)), element=g.Element.model)
+    tiling = Tiling(**{"rows": 16, "cols": 128, "depth": 256} | tiling)
+    return moec.compile(g.Graph({"y": y}), "cpu", schedule=Schedule("stream", dict.fromkeys(STAGES, tiling)))
+
+
+def assert_same(out, weights):
+    """As the product of an identity and the weights, where a NaN spreads along its sum."""
+    expected = weights.masked_fill(weights.isnan().any(0), torch.nan).to(out.dtype)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_decodes(name, dtype, arrange=lambda tensor: tensor, shares=(16, 5, 6, 7), backward=False, **tiling):
+    codes, scales, weights = packed(name)
+    op = partial(product(name, weights.shape[1], **tiling), weight=arrange(codes), weight_scale=arrange(scales))
+    rows = torch.eye(weights.shape[1], dtype=dtype)
+    for share in shares:  # many rows share a panel, and few decode as they go
+        padded = torch.cat([rows, rows[: -len(rows) % share]])
+        assert_same(torch.cat([op(part) for part in padded.split(share)])[: len(rows)], weights.T)
+    if backward:
+        x = rows[:OUT].requires_grad_()
+        assert_same(torch.autograd.grad(op(x), x, rows[:OUT, :OUT].contiguous())[0], weights)
+
+
+# Only bf16 takes a way of its own, and only where the form multiplies pairs.
+SAMPLE = [(form, name, torch.float32) for form in forms.FORMS for name in VALUES]
+SAMPLE += [
+    ("avx512", "int4", torch.bfloat16),
+    ("avx512", "fp8_32", torch.bfloat16),
+    ("avx2", "fp8_channel", torch.float16),
+]
+CASES = itertools.product(forms.FORMS, FORMATS, [torch.bfloat16, torch.float16, torch.float32])
+
+
+@pytest.mark.parametrize(("form", "name", "dtype"), list(CASES) if EVERYTHING else SAMPLE, ids=str)
+def test_every_code_is_exact_in_each_form(form, name, dtype, use_form):
+    use_form(runnable(form))
+    assert_decodes(name, dtype, backward=EVERYTHING or (form, name) in [("avx2", "fp8"), ("avx512", "int4")])
+
+
+@pytest.mark.parametrize("arrange", [offset, lambda tensor: tensor.T.contiguous().T], ids=["unaligned", "transposed"])
+def test_codes_and_scales_are_read_where_they_lie(arrange):
+    assert_decodes("mxfp4", torch.float32, arrange)
+
+
+@pytest.mark.parametrize("tiling", [{"cols": 1}, {"depth": 1}], ids=str)
+def test_a_thin_tile_decodes_the_same(tiling):
+    assert_decodes("int4", torch.float32, shares=[16], **tiling)
+
+
+@pytest.mark.parametrize("name", ["int4", "transposed"])
+def test_batch_invariance_holds_where_few_rows_would_round_differently(name, use_form):
+    use_form(runnable("avx512"))
+    hidden = g.Dim("hidden", 32 * GROUPS)
+    if name in FORMATS:
+        weights = dict(zip(("weight", "weight_scale"), packed(name), strict=False))
+        graph = product(name, hidden.size).definition.layer
+    else:
+        weights = {"weight": torch.randn(hidden.size, OUT, dtype=torch.bfloat16).T}
+        graph = g.Graph(
+            {"y": g.Linear((g.tensor("x", g.TOKEN, hidden), g.tensor("weight", g.Dim("out", OUT), hidden)))}
+        )
+    op, x = moec.compile(graph, "cpu", batch_invariant=True), torch.randn(12, hidden.size, dtype=torch.bfloat16)
+    assert_exact(op, {"x": x, **weights})
+    assert torch.equal(torch.cat([op(row, **weights) for row in x.split(1)]), op(x, **weights))

@@ -1,0 +1,179 @@
+"""TVM's kernels for Hopper, built: what their binaries hold, how they agree with Triton's, and how they launch."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+import moec
+from bench.standard import CASES
+from moec.backends.cuda.launcher import Launcher
+from moec.backends.cuda.triton import build as triton_build
+from moec.backends.cuda.triton.frontend import LANGUAGE_LOCK
+from moec.backends.cuda.tvm import build as nvrtc
+from moec.cli import main
+from moec.errors import TargetError
+from moec.ir.dtype import BF16, F32, I32
+from moec.ir.schedule import Tiling
+from moec.ir.target import load_target
+from moec.ir.tile import Lane
+from moec.ir.warps import Fragment
+from moec.runtime.definition import Definition
+from moec.runtime.layout import usual_layouts
+from tests.support import ROOT
+from tests.support.machines import EVERYTHING
+from tests.support.mock_cuda import EncodedMap, mock_cuda_fixture  # noqa: F401
+
+pytest.importorskip("tvm")
+
+H100, QWEN = load_target("h100"), moec.LayerSpec(2048, 768, 128, 8)
+PREFILL = [
+    (case.spec, tokens)
+    for case in CASES
+    if case.group == "prefill" and case.spec.weights == "model"
+    for tokens in case.tokens
+]
+
+
+def planned(spec=QWEN, tokens=32768, backend="tvm", schedule=None, transposed=False):
+    definition = Definition(spec, backend=backend, schedule=schedule)
+    layouts = usual_layouts(definition.graph(), BF16)
+    if transposed:
+        layouts["down"] = replace(layouts["down"], strides=(spec.hidden * spec.intermediate, 1, spec.hidden))
+    return definition.plan("forward", layouts, H100, tokens)
+
+
+def source_of(plan, kernel):
+    return next(source for source in plan.executable.sources if source.name == f"moec_{kernel}")
+
+
+def assert_specialised(binary):
+    audit = binary.audit
+    assert all(name.startswith("HGMMA") for name in audit.matrix_instructions) and audit.matrix_instructions
+    assert audit.tma_loads and audit.tma_stores and audit.register_moves == 2
+    assert audit.pipelined and audit.stack == 0 and binary.log == ""
+
+
+@pytest.mark.parametrize(("spec", "tokens"), PREFILL if EVERYTHING else PREFILL[:1])
+def test_prefill_compiles_to_a_specialised_pipeline(spec, tokens):
+    binaries = {binary.name: binary for binary in planned(spec, tokens).executable.binaries()}
+    assert_specialised(binaries["moec_up"])
+    assert_specialised(binaries["moec_down"])
+    assert binaries["moec_up"].audit.async_copies
+    assert not EVERYTHING or not any(binary.audit.spills or binary.log for binary in binaries.values())
+
+
+def test_pingpong_compiles_likewise():
+    schedule = planned().schedule.with_tiling("up", cols=64, stages=6, pingpong=True)
+    assert_specialised(triton_build.build(source_of(planned(schedule=schedule), "up")))
+
+
+def test_the_assemblers_warning_of_a_stalled_product_is_kept():
+    source = source_of(planned(), "down")
+    touched = source.text.replace("ptx::wgmma_commit();", "product_ptr[0] += 1.0f; ptx::wgmma_commit();")
+    assert "is injected" in triton_build.build(replace(source, text=touched)).log
+
+
+def test_a_kernel_that_would_wait_for_registers_for_ever_is_refused():
+    with pytest.raises(TargetError, match="moec_down has to start with 176 registers"):
+        nvrtc.build(replace(source_of(planned(), "down"), registers=176))
+
+
+def test_a_ring_that_cannot_fit_is_refused():
+    with pytest.raises(TargetError, match=r"moec_down needs \d+ bytes of shared memory"):
+        planned(schedule=planned().schedule.with_tiling("down", depth=256))
+
+
+@pytest.mark.parametrize(("depth", "transposed"), [(64, False), (32, False), (64, True)])
+def test_descriptors_and_swizzles_are_tritons_for_the_same_tiles(depth, transposed):
+    usual = planned().schedule
+    schedule = replace(usual, tilings={**usual.tilings, "down": Tiling(128, 256, depth, 8, 3)})
+    ours, theirs = (
+        source_of(planned(backend=backend, schedule=schedule, transposed=transposed), "down")
+        for backend in ("tvm", "triton")
+    )
+    ptx = triton_build._run_stages(theirs)[0]["ptx"]
+    # Triton adds each descriptor's fields and offset to the tile's address as one constant.
+    constants = re.findall(r"(?:or\.b64|add\.s64)\s.*, (-?\d{19});", ptx)
+    found = re.findall(r"descriptor<(\d+), (\d+), (\d)>\(\w+, (\d+)\)", ours.text)
+    words = set()
+    for leading, stride, swizzle, at in (map(int, fields) for fields in found):
+        words.add(swizzle << 62 | stride >> 4 << 32 | leading * transposed >> 4 << 16 | at - int(found[0][3]) >> 4)
+    assert len(words) == depth // 16 and words <= {int(constant) % 2**64 for constant in constants}
+    assert f"<0, {int(transposed)}>" in ours.text and re.search(rf"1, 1, 0, {int(transposed)};", ptx)
+    own_maps = [nvrtc.map_format(param) for param in ours.params if hasattr(param, "box")]
+    assert set(own_maps) == set(triton_build.build(theirs).maps)
+
+
+def test_accumulators_lie_where_triton_says():
+    with LANGUAGE_LOCK:
+        from triton._C.libtriton import gluon_ir, ir
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import make_backend
+        from triton.experimental.gluon.language import NVMMADistributedLayout
+
+        context = ir.context()
+        ir.load_dialects(context)
+        make_backend(GPUTarget("cuda", 90, 32)).load_dialects(context)
+        builder = gluon_ir.GluonOpBuilder(context)
+        theirs = builder.to_linear_layout(
+            NVMMADistributedLayout([3, 0], [8, 1], [16, 256, 16])._to_ir(builder), [256, 256]
+        )
+    row, col = Lane("row", I32, 256, 0), Lane("col", I32, 256, 1)
+    layout = Fragment("sums", F32, (row,), (col,), ()).layout(256)
+    ours = {bit: [1 << n, 0] for n, bit in enumerate(layout[row])} | {
+        bit: [0, 1 << n] for n, bit in enumerate(layout[col])
+    }
+    assert [ours[bit] for bit in range(8)] == theirs.lane_bases + theirs.warp_bases
+
+
+def test_launches_reach_the_driver(mock_cuda):
+    executable, pointers = planned().executable, [0x7F00_0000_0000 + (slot << 32) for slot in range(6)]
+    Launcher(executable.launches(30000)[0], executable.binaries(), 1)(pointers, 0x7001)
+    launches = {launch.name: launch for launch in mock_cuda.launches()}
+    up = launches["moec_up"]
+    assert (up.grid, up.block, up.stream, up.device) == ([132, 1, 1], [384, 1, 1], 0x7001, 1)
+    assert up.shared == source_of(planned(), "up").shared <= H100.shared_bytes and pointers[0] in up.params
+    sizes = (2048, 768, 2, 128), (4096, 768 * 4096, 1536 * 4096), (64, 128, 2, 1)
+    assert EncodedMap(pointers[2], *sizes, (1, 1, 1, 1), (9, 0, 3, 2, 0), True) in up.params
+    assert launches["moec_scan"].params[-1] == 30000
+
+
+SERVER = """
+import sys
+sys.modules.update(tvm=None, tvm_ffi=None, triton=None)  # importing any of these is an error
+import pathlib, torch
+from moec.backends.cuda import libcuda
+from moec.backends.cuda.launcher import Launcher
+from moec.bundles import bundle
+
+libcuda.LIBRARY = sys.argv[1]
+libcuda.ctypes.CDLL(sys.argv[1]).mock_log_to(sys.argv[2].encode())
+program = bundle.load(pathlib.Path("out")).variants[0].executable
+Launcher(program.launches(32768)[0], program.binaries, 0)([slot << 40 for slot in range(1, 7)], 9)
+"""
+
+
+def test_the_report_the_ir_and_a_bundle_that_launches_without_tvm(mock_cuda, tmp_path, capsys):
+    (tmp_path / "layer.toml").write_text("hidden = 2048\nintermediate = 768\nexperts = 128\ntop_k = 8\n")
+    options = ["--target", "h100", "--backend", "tvm", "--tokens", "32768", "--min-tokens", "32768", "--print-ir"]
+    assert main(["compile", str(tmp_path / "layer.toml"), *options, "--out", str(tmp_path / "out"), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert {kernel["backend"] for kernel in report["kernels"]} == {"tvm"}
+    for shown in (
+        "producer threads [0, 128) registers 56",
+        "cp.async slot+0[",
+        "swizzle 128]",
+        "ring consume 32 slots",
+    ):
+        assert shown in report["ir"]["tile"]
+    assert len(list((tmp_path / "out").rglob("*.cu"))) == len(report["kernels"])
+    paths = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    command = [sys.executable, "-c", SERVER, mock_cuda.path, mock_cuda.path.with_name("calls.jsonl")]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, check=True)
+    launched = [(launch.name, launch.grid[0], launch.stream) for launch in mock_cuda.launches()]
+    assert launched == [(kernel["name"], kernel["blocks"], 9) for kernel in report["kernels"]]

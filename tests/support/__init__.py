@@ -1,0 +1,6 @@
+"""What the tests share."""
+
+from pathlib import Path
+
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parents[1]  # the checkout
