@@ -78,7 +78,7 @@ def tune(
     if any(result.record for result in results):
         print(f"Stored in {results[0].file}")
     if not all(result.record for result in results):
-        print("The budget ended before every bucket was reached. Run the command again to go on.")
+        print("The budget ended before every bucket was searched. Run the command again to go on.")
 
 
 def _row(result: Tuned, simulated: bool) -> dict[str, Any]:

@@ -62,6 +62,7 @@ class Search:
     def start(self, known: Record | None, resumed: bool) -> None:
         """Begin building. A resumed search keeps its record's structure; otherwise the record is one more outline."""
         self.tried = dict(known.tried) if known and resumed else {}
+        self.record = known if resumed else None
         schedules = [known.schedule] if known else []
         if not self.tried:
             schedules += self.model.outlines(self.shape, self.setting.target, self.setting.tokens)
@@ -71,17 +72,17 @@ class Search:
             ]
         self._outlines = [self._submit(one) for n, one in enumerate(schedules) if one not in schedules[:n]]
 
-    def run(self, deadline: float, last_moment: float) -> None:
-        """Search until `deadline`; go on to `last_moment` only to get a first result."""
-        self.deadline = deadline
+    def run(self, seconds: float) -> None:
+        """Search for `seconds` from the first candidate's run, so that start-up cannot use the time up."""
         self.runner.call(measure.set_up, self.setting, timeout=SET_UP_TIMEOUT)
-        half_way = (time.monotonic() + deadline) / 2
-        entrants = self._admitted(self._outlines[:1], "", last_moment)
-        entrants += self._admitted(
-            self._outlines[1:], "", max(half_way, time.monotonic() + 1) if entrants else last_moment
-        )
+        entrants: list[Entrant] = []
+        while self._outlines and not entrants:
+            entrants = self._admitted([self._outlines.pop(0)], "", None)
         if not entrants:
             return
+        started = time.monotonic()
+        self.deadline = started + seconds
+        entrants += self._admitted(self._outlines, "", started + max(seconds / 2, min(seconds, 1)))
         self.best = self._halve(entrants, "")
         self._cross(entrants)
         self._record({})
@@ -152,6 +153,8 @@ class Search:
         return bool(entrants)
 
     def _record(self, champions: dict[str, Entrant]) -> None:
+        if self.tally.timed + self.tally.dropped.total() < 2:
+            return  # a schedule that met no rival would pass for a tuned one, and hide later and better predictions
         kept = {
             stage: seconds
             for stage, (candidate, seconds) in champions.items()

@@ -35,7 +35,7 @@ _SEARCHING = 0.93  # of the budget; the rest is for finishing the last batch
 
 @dataclass(frozen=True)
 class Tuned:
-    """One bucket's outcome. `record` is None if the budget ended before anything was timed."""
+    """One bucket's outcome. `record` is None if the budget ended before two schedules were compared."""
 
     tokens: int
     record: store.Record | None
@@ -58,6 +58,7 @@ def tune(
 ) -> list[Tuned]:
     """Find this machine's best schedules within `budget` seconds, and store them for every later call.
 
+    A bucket's share of the budget counts from its first candidate's run, so the whole may overrun by one start-up.
     `routing` is "uniform", "skewed", or recorded ids of shape [n, k]. `backward` tunes the backward kernels instead.
     A search resumes where the last one with the same routing stopped, unless `fresh`. `progress` is given a bucket
     and its record each time that one is stored.
@@ -98,7 +99,7 @@ def tune(
         searches = [Search(replace(setting, tokens=n), shape, builders, runner, label, saver(n)) for n in sizes]
         started = 0
         for position, search in enumerate(searches):
-            if time.monotonic() >= end:
+            if position and time.monotonic() >= end:
                 break
             while started < min(len(searches), position + 1 + search.overlaps):
                 mine = own.get(sizes[started])
@@ -106,10 +107,10 @@ def tune(
                 searches[started].start(mine or shipped.get(sizes[started]), resumed)
                 started += 1
             try:
-                search.run(time.monotonic() + (end - time.monotonic()) / (len(searches) - position), end)
+                search.run((end - time.monotonic()) / (len(searches) - position))
             except JobError as error:
                 raise TargetError(f"cannot set up {sizes[position]} tokens for timing: {error}") from None
-            if search.record is None and search.tally.dropped and time.monotonic() < end:
+            if search.tally.dropped and not search.tally.timed:
                 raise TargetError(
                     f"no schedule for {sizes[position]} tokens passed: {next(iter(search.tally.dropped))}"
                 )

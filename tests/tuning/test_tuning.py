@@ -19,7 +19,7 @@ from moec.runtime.check import random_inputs
 from moec.runtime.definition import Definition
 from moec.scheduling import choose as choosing
 from moec.scheduling import cpu, hopper, store
-from moec.tuning import search, worker
+from moec.tuning import candidates, search, tune, worker
 from moec.tuning.workload import Workload
 from tests.support import SUPPORT
 from tests.support.machines import SMALL, assert_exact
@@ -155,6 +155,26 @@ def test_an_interrupted_search_keeps_its_results_and_resumes(folder, monkeypatch
     assert found.timed <= 3  # the stored schedule, the one new tiling, and the two together
 
 
+@pytest.mark.parametrize(("budget", "tried"), [(100, 1), (1e-6, None)])
+def test_start_up_costs_a_bucket_nothing_and_a_search_that_tried_nothing_stores_nothing(monkeypatch, budget, tried):
+    only_combines(monkeypatch, [2])
+    clock = SimpleNamespace(now=0.0)
+
+    def call(self, job, *args, timeout):
+        """The worker that times takes 1,000 s to start, and a second for each later job."""
+        if job is candidates.build:
+            return candidates.Candidate(args[0], (), ("combine",), b"")
+        clock.now += 1 if clock.now else 1000
+        return [1.0] * len(args[1]) if job is search.measure.race else 1.0
+
+    monkeypatch.setattr(worker.Worker, "call", call)
+    for module in (search, tune):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    (found,) = moec.tune(moec.compile(SMALL, backend="triton", simulate=True), 16, budget=budget)
+    assert (found.record and found.record.tried["combine"]) == tried
+    assert found.file.exists() == bool(tried)
+
+
 def test_the_tuner_checks_and_times_a_kernel_from_each_back_end(monkeypatch):
     pytest.importorskip("tvm")
     only_combines(monkeypatch, [2])
@@ -178,7 +198,7 @@ def test_the_tuner_checks_and_times_a_kernel_from_each_back_end(monkeypatch):
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_tuned_schedule_serves_later_calls(folder, monkeypatch, backward):
     outlines = cpu.outlines
-    monkeypatch.setattr(cpu, "outlines", lambda *job: outlines(*job)[:1])  # each one is seconds of building
+    monkeypatch.setattr(cpu, "outlines", lambda *job: outlines(*job)[:2])  # each one is seconds of building
     op = moec.compile(SMALL, "cpu")
     tensors = random_inputs(op.definition.graph(), 3, torch.bfloat16)
     kind = call.kind_of(*op.arguments("forward", tensors))
