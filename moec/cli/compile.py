@@ -50,8 +50,9 @@ def compile(
         typer.Option("--entry", metavar="NAME", help="A further entry point for the bundle; may be repeated."),
     ] = None,
     vocabulary: Annotated[
-        int, typer.Option("--vocabulary", metavar="N", min=1, max=2**24, help="Rows of a hash-routed layer's table.")
-    ] = 2**17,
+        int | None,
+        typer.Option("--vocabulary", metavar="N", min=1, max=2**24, help="Rows of a hash-routed layer's table."),
+    ] = None,
     print_ir: Annotated[bool, typer.Option("--print-ir", help="Also print the three levels of IR.")] = False,
     as_json: common.Json = False,
 ) -> None:
@@ -68,6 +69,7 @@ def compile(
     from moec.scheduling.shape import bucket
 
     definition = Definition(common.load_layer(spec, layer, weights, activations), backend=backend)
+    vocabulary = vocabulary or getattr(definition.layer, "vocabulary", None) or 2**17
     model = common.load_dtype(dtype)
     chosen = (common.local_gpu() or load_target(common.DEFAULT_GPU)) if target == "auto" else load_target(target)
     if chosen.device == "cpu":

@@ -72,7 +72,7 @@ class MoE(nn.Module):
         simulate: bool = False,
         *,
         packed: bool = False,
-        vocabulary: int = 2**17,
+        vocabulary: int | None = None,
         recompute: bool = False,
         batch_invariant: bool = False,
         losses: Losses | None = None,
@@ -86,6 +86,7 @@ class MoE(nn.Module):
         model = DType.from_torch(dtype)
         if model is None or not model.computes:
             raise InputError(f"dtype is {dtype}; moec computes in bfloat16, float16 or float32")
+        vocabulary = (spec.vocabulary or 2**17) if vocabulary is None else vocabulary
         if not isinstance(vocabulary, int) or vocabulary < 1:
             raise InputError(f"vocabulary must be a positive integer, not {vocabulary!r}")
         if not isinstance(losses, Losses | None):
@@ -298,6 +299,9 @@ class MoE(nn.Module):
         if self.sharding:
             self.sharding.before_loading(self, state_dict, prefix)
         prepare_to_load(self, state_dict, prefix)
+        table, own = state_dict.get(f"{prefix}hash_table"), self._buffers.get("hash_table")
+        if isinstance(table, Tensor) and own is not None and table.dim() == 2 and len(table) != len(own):
+            self._buffers["hash_table"] = own.new_empty(len(table), own.shape[1])  # a table brings its vocabulary
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.moec_tally.move(next(self.parameters()).device)
         # With assign=True, these have taken the checkpoint's dtypes. A model of any dtype may have an fp32 router.
@@ -318,7 +322,7 @@ def _check_bundle(layer: MoE, held: LayerSpec | Graph) -> None:
         raise InputError("only a bundle of a spec can be a layer's op, and not an expert-parallel layer's")
     theirs = held.quantized("model").to_dict()
     for field, own in layer.spec.quantized("model").to_dict().items():
-        if theirs[field] != own:
+        if theirs[field] != own and field != "vocabulary":
             raise InputError(f"the bundle has {field}={theirs[field]!r}, and this layer {field}={own!r}")
 
 

@@ -276,7 +276,9 @@ def read(source: Any, layer: int | None, any_format: bool = False) -> Fields:
     except SpecError:
         if not any_format:
             raise
-    return fields | dict(select="hash", selection_bias=False) if kind is Kind.HASH else fields
+    if kind is Kind.HASH:
+        fields |= dict(select="hash", selection_bias=False, vocabulary=config.integer("vocab_size", 129280))
+    return fields
 
 
 def _language_model(values: Any) -> tuple[str, Config]:

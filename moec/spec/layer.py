@@ -21,6 +21,7 @@ from moec.spec.quantization import is_fp8
 MAX_WIDTH = 2**17
 MAX_CHOICES = 2048
 MAX_TOP_K = 32
+MAX_VOCABULARY = 2**24
 
 # Softmax reads the whole row, so no scalar expression spells it.
 _SCORES = {"softmax": None, "sigmoid": "sigmoid(logit)", "sqrtsoftplus": "sqrt(softplus(logit))"}
@@ -71,6 +72,8 @@ class LayerSpec:
     weights: str = "model"  # the format of the routed experts' packed weights; "model" is none
     shared_weights: str = "model"
     activations: Literal["model", "fp8"] = "model"  # "fp8": on Hopper, FP8 weights take FP8 products
+    # The rows that a new hash table gets. The op takes a table of any height, so this sets no two layers apart.
+    vocabulary: int | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -98,6 +101,8 @@ class LayerSpec:
             raise SpecError(f"epsilon must not be negative, but is {self.epsilon}")
         if self.select == "hash" and (self.selection_bias or self.groups is not None):
             raise SpecError('select="hash" ranks nothing, so it takes neither selection_bias nor groups')
+        if self.vocabulary is not None:
+            object.__setattr__(self, "vocabulary", checks.integer("vocabulary", self.vocabulary, 1, MAX_VOCABULARY))
         if checks.string("score", self.score).isidentifier() and self.score != "logit":
             checks.choice("score", self.score, _SCORES)
         elif "logit" not in _variables("score", self.score, ("logit",)):

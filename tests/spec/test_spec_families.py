@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import moec
 from moec.errors import SpecError
 from moec.spec import PRESETS, LayerSpec, families, presets
 from tests.support import ROOT
@@ -237,3 +238,14 @@ def test_the_toy_blocks_run_and_their_saved_configs_load(name):
     assert case.weights["router"].shape == (case.spec.choices, case.spec.hidden)
     y = case.run(torch.ones(5, case.spec.hidden), torch.arange(5))
     assert y.shape == (5, case.spec.hidden) and y.isfinite().all() and y.any()
+
+
+def test_a_hash_table_has_a_row_for_each_token_of_the_model(tmp_path):
+    config = blocks.build("deepseek_v4_hash").config.to_dict() | dict(vocab_size=151936)
+    LayerSpec.from_config(config, 0).save(tmp_path / "layer.toml")
+    spec = LayerSpec.load(tmp_path / "layer.toml")
+    layer = moec.MoE(spec)
+    assert len(layer.hash_table) == 151936
+    stored = moec.MoE(spec, vocabulary=9).state_dict()
+    layer.load_state_dict(stored)
+    assert torch.equal(layer.hash_table, stored["hash_table"])
