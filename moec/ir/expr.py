@@ -52,6 +52,7 @@ class _Interned(type):
             node = _Interned.nodes.get(key)
             if node is None:
                 node = _Interned.nodes[key] = super().__call__(*fields)
+                _ = node.free  # while its operands' are known; asked for later, it would recurse down a whole chain
         return node
 
 
@@ -303,12 +304,23 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def terms(expr: Expr, op: str = "add") -> list[Expr]:
-    """The operands of a chain of one associative operation."""
-    return [term for arg in expr.args for term in terms(arg, op)] if is_call(expr, op) else [expr]
+    """The operands of a chain of one associative operation.
+
+    A link that the chain uses twice is opened once, and is an operand after that: n squarings have 2ⁿ factors.
+    """
+    found, opened, stack = [], set(), [expr]
+    while stack:
+        node = stack.pop()
+        if is_call(node, op) and node not in opened:
+            opened.add(node)
+            stack += reversed(node.args)
+        else:
+            found.append(node)
+    return found
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every distinct node, operands before their users."""
+def walk(*roots: Expr, into: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
+    """Every distinct node, operands before their users. A node for which `into` is false counts as a leaf."""
     seen: set[Expr] = set()
     users: list[Expr] = []
     unvisited = [iter(roots)]  # of the roots, and then of each user's operands
@@ -317,7 +329,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             if node not in seen:
                 seen.add(node)
                 users.append(node)
-                unvisited.append(iter(node.args))
+                unvisited.append(iter(node.args if into is None or into(node) else ()))
                 break
         else:
             unvisited.pop()
@@ -337,28 +349,43 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 
 def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
     """Replace free variables. A bound variable that would capture part of a replacement gains a trailing `_`."""
-    memo: dict[tuple[Expr, frozenset[tuple[Var, Expr]]], Expr] = {}
+    first = _task(root, frozenset(pair for pair in values.items() if pair[0] is not pair[1]))
+    done: dict[_Task, Expr] = {}
+    # An entry gains the node's new shell and its operands' tasks when those are pushed, and is finished after them.
+    stack: list[tuple[_Task, tuple[Expr, list[_Task]] | None]] = [(first, None)]
+    while stack:
+        task, opened = stack.pop()
+        node, pairs = task
+        if opened:
+            done[task] = opened[0].with_args(tuple([done[operand] for operand in opened[1]]))
+        elif not pairs or isinstance(node, Var):
+            done[task] = dict(pairs).get(node, node)  # type: ignore[call-overload]
+        elif task not in done:
+            opened = _open(node, pairs)
+            stack += [(task, opened), *((operand, None) for operand in opened[1])]
+    return done[first]
 
-    def visit(node: Expr, pairs: frozenset[tuple[Var, Expr]]) -> Expr:
-        pairs = frozenset(pair for pair in pairs if pair[0] in node.free and pair[0] is not pair[1])
-        if not pairs:
-            return node
-        if isinstance(node, Var):
-            return next(iter(pairs))[1]
-        if (node, pairs) not in memo:
-            scopes, bound, result = [pairs] * len(node.args), node.binds, node
-            if bound is not None:
-                inner = frozenset().union(*(arg.free for arg in node.args[: node.scoped])) - {bound}
-                kept = frozenset(pair for pair in pairs if pair[0] in inner)
-                taken, fresh = inner.union(*(value.free for _, value in kept)), bound
-                while fresh in taken:
-                    fresh = fresh.replace(name=fresh.name + "_")
-                scopes[: node.scoped] = [kept | {(bound, fresh)}] * node.scoped
-                result = node.replace(var=fresh)
-            memo[node, pairs] = result.with_args(tuple(map(visit, node.args, scopes)))
-        return memo[node, pairs]
 
-    return visit(root, frozenset(values.items()))
+_Pairs: TypeAlias = frozenset[tuple[Var, Expr]]
+_Task: TypeAlias = tuple[Expr, _Pairs]  # a node, and the replacements of those variables that it reads
+
+
+def _task(node: Expr, pairs: _Pairs) -> _Task:
+    return node, frozenset([pair for pair in pairs if pair[0] in node.free])
+
+
+def _open(node: Expr, pairs: _Pairs) -> tuple[Expr, list[_Task]]:
+    """The node, with its bound variable renamed if need be, and what to replace in each operand."""
+    scopes, bound = [pairs] * len(node.args), node.binds
+    if bound is not None:
+        inner = frozenset().union(*(arg.free for arg in node.args[: node.scoped])) - {bound}
+        kept = frozenset(pair for pair in pairs if pair[0] in inner)
+        taken, fresh = inner.union(*(value.free for _, value in kept)), bound
+        while fresh in taken:
+            fresh = fresh.replace(name=fresh.name + "_")
+        scopes[: node.scoped] = [kept if fresh is bound else kept | {(bound, fresh)}] * node.scoped
+        node = node.replace(var=fresh)
+    return node, list(map(_task, node.args, scopes))
 
 
 def evaluate(expr: Expr, values: Mapping[Var, int]) -> int:

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from moec.backends.base import compiler_release
 from moec.backends.cache import cached
 from moec.backends.cpu.forms import Form, host_name
 from moec.ir.dtype import U8
-from moec.ir.expr import Expr, Var
+from moec.ir.expr import Expr, Var, walk
 from moec.ir.formats import FORMATS
 from moec.ir.kernel import Buffer, Packed
 from moec.ir.tile import TileKernel
@@ -68,10 +67,10 @@ def listings(unit: Unit) -> tuple[str, str]:
 
 
 def _object(unit: Unit) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "kernel.o"
-        _compile(unit)[1].write_to_file(str(path), "o")
-        return path.read_bytes()
+    # A file in memory: LLVM ends the whole process when a write fails, as one to a full temporary folder would.
+    with open(os.memfd_create("kernel.o"), "rb") as file:
+        _compile(unit)[1].write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()
 
 
 def _compile(unit: Unit) -> tuple[Any, Any]:
@@ -96,8 +95,15 @@ def _toolchain() -> str:
 
 def digest(item: Any, known: dict[Expr, str]) -> str:
     """Stands for a piece of IR in any process. Its `repr` would too, but repeats a shared node at each use."""
-    if isinstance(item, Expr) and item in known:
-        return known[item]
+    if not isinstance(item, Expr):
+        return _digest_of_parts(item, known)
+    for node in walk(item, into=lambda node: node not in known):
+        if node not in known:
+            known[node] = _digest_of_parts(node, known)
+    return known[item]
+
+
+def _digest_of_parts(item: Any, known: dict[Expr, str]) -> str:
     if isinstance(item, Packed):
         form, code = FORMATS[item.format], Var("code", U8)
         parts: Any = (item.strides, item.codes, item.scales, form.block, form.per_byte, form.decode(code, code, code))
@@ -110,7 +116,4 @@ def digest(item: Any, known: dict[Expr, str]) -> str:
     else:
         return repr(item)
     text = " ".join((type(item).__name__, *(digest(part, known) for part in parts)))
-    found = hashlib.sha256(text.encode()).hexdigest()
-    if isinstance(item, Expr):
-        known[item] = found
-    return found
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from moec.ir.dtype import BF16, F8, F32
-from moec.ir.expr import Call, Const, Expr, Var, cast, const, is_call, terms, where
+from moec.ir.expr import Call, Const, Expr, Var, cast, const, is_call, terms, walk, where
 from moec.ir.kernel import Load, Reduce, identity
 from moec.ir.tile import Dot, Join, Lane, Repeat, lanes
 
@@ -84,9 +84,8 @@ def is_packed(weight: Expr) -> bool:
 
 
 def reads_codes(value: Expr) -> bool:
-    if isinstance(value, Load):
-        return value.buffer.kind == "input" and not value.dtype.computes
-    return isinstance(value, Call | Repeat | Join) and any(map(reads_codes, value.args))
+    nodes = walk(value, into=lambda node: isinstance(node, Call | Repeat | Join))
+    return any(isinstance(node, Load) and node.buffer.kind == "input" and not node.dtype.computes for node in nodes)
 
 
 def _without_scales(factors: Sequence[Expr], lane: Lane) -> tuple[Expr, list[Expr]]:
