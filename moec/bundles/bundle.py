@@ -81,7 +81,7 @@ def settled(asked: Definition, target: Target) -> Definition:
     """The definition as a bundle records it."""
     # On a GPU, "auto" differs from either name: it lets a tuned schedule mix the two.
     backend = target.backend if asked.backend == "auto" and target.device != "cuda" else asked.backend
-    return replace(asked, target=target.name, backend=backend, simulate=False, bundle=())
+    return replace(asked, target=target.name, backend=backend, simulate=False, bundle=(), strided=False)
 
 
 def find(asked: Definition, target: Target, entry: str, layouts: Layouts, tf32: bool, tokens: int) -> Variant | None:

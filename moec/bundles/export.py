@@ -19,6 +19,7 @@ from moec.runtime import call, kinds
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.definition import Plan
 from moec.runtime.devices import default_device, resolve_target
+from moec.runtime.layout import is_dense
 from moec.runtime.warmup import build_plans
 from moec.spec import LayerSpec
 
@@ -102,4 +103,8 @@ def load(folder: str | os.PathLike[str], *, simulate: bool = False) -> CompiledL
     A bundle is machine code, so load only those that you trust. `simulate` is as for `moec.compile`.
     """
     found = bundle.load(Path(folder).expanduser())
-    return CompiledLayer(replace(found.definition, simulate=bool(simulate), bundle=(found.digest, found.folder)))
+    # Bundles of version 1 may have been built for the strides of one call's `x`.
+    layouts = [one for variant in found.variants for _, one in variant.layouts]
+    strided = any(one.shape[0] is None and not is_dense(one) for one in layouts)
+    options = {"simulate": bool(simulate), "bundle": (found.digest, found.folder), "strided": strided}
+    return CompiledLayer(replace(found.definition, **options))  # type: ignore[arg-type]

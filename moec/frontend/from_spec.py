@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from moec.ir import graph as g
-from moec.ir.expr import Expr, call, maximum, where
+from moec.ir.expr import Expr, call, equal, maximum, where
 from moec.ir.formats import FORMATS, activation_group
 from moec.ir.graph import TOKEN, Dim, Element, Graph, Op, elementwise, tensor
 
@@ -24,11 +26,24 @@ ENTRIES = {
     "experts": ("y",),
     "grouped": ("y",),
 }
+_PAST_TABLE = 2**30  # stands for the expert of a token that the hash table has no row for
+
+
+def with_slots(slots: int) -> str:
+    """The entry point `experts`, for a caller whose routing has this many slots in place of the spec's `top_k`."""
+    return f"experts_with_{slots}_slots"
+
+
+def split_slots(entry: str) -> tuple[str, int | None]:
+    """The key of `ENTRIES` that an entry point is a form of, and its count of slots if it names one."""
+    found = re.fullmatch(r"experts_with_(\d+)_slots", entry)
+    return ("experts", int(found[1])) if found else (entry, None)
 
 
 def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) -> Graph:
     """The graph of one of `ENTRIES`. `given` holds the optional inputs that the caller passes: `ids`, `residual`."""
-    layer = _Layer(spec)
+    entry, slots = split_slots(entry)
+    layer = _Layer(spec, slots or spec.top_k)
     values: dict[str, Op] = {}
     if entry == "experts":
         ids: Op = tensor("ids", TOKEN, layer.slot, element=Element.index)
@@ -48,9 +63,9 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) 
 
 
 class _Layer:
-    def __init__(self, spec: LayerSpec) -> None:
+    def __init__(self, spec: LayerSpec, slots: int) -> None:
         self.spec = spec
-        self.hidden, self.slot = Dim("hidden", spec.hidden), Dim("slot", spec.top_k)
+        self.hidden, self.slot = Dim("hidden", spec.hidden), Dim("slot", slots)
         self.x = tensor("x", TOKEN, self.hidden)
 
     def route(self, replayed: bool) -> tuple[Op, Op, Op, Op]:
@@ -64,11 +79,17 @@ class _Layer:
             )
         scores = self.scores(logits)
         ids: Op
+        listed = None
         if replayed:
             ids = tensor("ids", TOKEN, self.slot, element=Element.index)
         elif spec.select == "hash":
             table = tensor("hash_table", Dim("vocabulary"), self.slot, element=Element.index)
-            ids = g.Take((table, tensor("token_ids", TOKEN, element=Element.index)), "vocabulary", name="chosen")
+            tokens = tensor("token_ids", TOKEN, element=Element.index)
+            listed = g.Take((table, tokens), "vocabulary", _PAST_TABLE, name="listed")
+            # A token past the table goes to expert 0 with NaN gates, which reach its output wherever that expert runs.
+            ids = elementwise(
+                lambda e: where(equal(e, _PAST_TABLE), 0, e), listed, element=Element.index, name="chosen"
+            )
         else:
             # Softmax keeps the order of its logits, so a plain choice among its scores need not wait for them.
             plain = spec.score == "softmax" and not spec.selection_bias and (spec.group_rule or (1,))[-1] == 1
@@ -91,6 +112,8 @@ class _Layer:
         if spec.expert_scale:
             factors = g.Take((tensor("expert_scale", choice, element=Element.f32), ids), "choice", name="factors")
             gates = elementwise(Expr.__mul__, gates, factors, name="scaled")
+        if listed:
+            gates = elementwise(lambda p, e: where(equal(e, _PAST_TABLE), math.nan, p), gates, listed, name="known")
         return logits, scores, ids, elementwise(lambda gate: gate * spec.scale, gates, name="gates")
 
     def scores(self, logits: Op) -> Op:

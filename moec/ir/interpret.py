@@ -236,7 +236,8 @@ def _take(op: g.Take, values: Tensor, ids: Tensor) -> Tensor:
         ids.clamp(0, size - 1) if dim.name == op.dim else _align(torch.arange(n, device=ids.device), (dim,), op.dims)
         for dim, n in zip(dims, values.shape, strict=True)
     ]
-    return torch.where((ids >= 0) & (ids < size), values[tuple(index)], 0 if values.is_floating_point() else -1)
+    taken = torch.where((ids >= 0) & (ids < size), values[tuple(index)], 0 if values.is_floating_point() else -1)
+    return taken if op.past is None else taken.where(ids < size, op.past)
 
 
 def _grouped_gemm(rows: Tensor, weights: Iterable[Tensor | _Packed], transposed: bool, order: _Order) -> Tensor:

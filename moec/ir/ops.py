@@ -156,9 +156,13 @@ class TopK(Op):
 
 @dataclass(frozen=True, eq=False)
 class Take(Op):
-    """(values, ids) -> values, with the dimension `dim` read at `ids`. Out of range gives 0, or -1 for an index."""
+    """(values, ids) -> values, with the dimension `dim` read at `ids`. Out of range gives 0, or -1 for an index.
+
+    With `past`, an id past the end gives that instead, and so can be told from a negative one.
+    """
 
     dim: str
+    past: int | None = None
 
     def infer(self) -> Type:
         self.expect("any", "index")

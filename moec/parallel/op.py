@@ -69,7 +69,8 @@ def program(text: str, entry: str, given: frozenset[str], device: str, ranks: in
     parts = cut(graph, max(held, 1), everyone=fixed)  # a rank with no experts never runs that part
     at_home = (parts.before, parts.beside, parts.after)
     before, beside, after = (Part(definition, one) if one else None for one in at_home)
-    return Program(graph, parts, before, beside, Part(definition, parts.experts), after)
+    experts = Part(replace(definition, strided=True), parts.experts)  # it reads the visitors' rows where they arrive
+    return Program(graph, parts, before, beside, experts, after)
 
 
 class Call:
@@ -81,7 +82,8 @@ class Call:
         self.layer, sharding = layer, layer.sharding
         text, signature, tensors = layer.arguments(entry, sharding.local(given))
         self.shapes = layer.checked(signature, tensors)
-        named = dict(zip(signature.split()[1:], tensors, strict=True))
+        entry, *keywords = signature.split()
+        named = dict(zip(keywords, tensors, strict=True))
         where = layer.target.device, sharding.placement.ranks, len(sharding.held)
         self.program = program(text, entry, frozenset(named), *where, layer.max_tokens is not None)
         self.values, self.learns = named, False

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from operator import itemgetter
+from itertools import accumulate
+from operator import itemgetter, mul
 from typing import Any
 
 import torch
@@ -94,7 +95,7 @@ def _check_shape(graph: Graph, name: str, shape: tuple[int, ...], leading: tuple
     if layout.has_tokens(graph, name):
         split = len(shape) - len(rest)
         wanted = [*leading, *rest]
-        fits = split >= 0 and list(shape[split:]) == rest and math.prod(shape[:split]) == math.prod(leading)
+        fits = split >= 0 and list(shape[split:]) == rest and _same_tokens(shape[:split], leading)
     elif first is None:
         wanted, fits = ["rows", *rest], len(shape) > 0 and shape[0] > 0 and list(shape[1:]) == rest  # type: ignore[list-item]
     else:
@@ -105,15 +106,34 @@ def _check_shape(graph: Graph, name: str, shape: tuple[int, ...], leading: tuple
         raise InputError(f"`{name}` has shape {list(shape)}, and this layer needs [{', '.join(map(str, wanted))}]")
 
 
-def _rows(graph: Graph, name: str, tensor: Tensor) -> Tensor:
-    """The tensor with the graph's own dimensions. This copies only where rows are not evenly spaced, or are columns."""
+def _same_tokens(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Whether one shape is the other, partly flattened. [2, 3] and [3, 2] order their tokens differently."""
+    if len(a) <= 1 or len(b) <= 1:
+        return math.prod(a) == math.prod(b)
+    if a == b:
+        return True
+    # Flattening drops some of the running products of the sizes, and adds none.
+    ours, theirs = ([1, *accumulate(shape, mul)] for shape in (a, b))
+    return ours[-1] == theirs[-1] and (all(n in theirs for n in ours) or all(n in ours for n in theirs))
+
+
+def _rows(graph: Graph, name: str, tensor: Tensor, strided: bool) -> Tensor:
+    """The tensor with the graph's own dimensions, and copied if no kernels should be built for its strides.
+
+    The stride and the alignment of a slice such as `h[:, -1]` change at every step, so a tensor with a row for each
+    token is made dense unless the op is `strided`.
+    """
     tensor = tensor.reshape([-1 if size is None else size for size in layout.expected_shape(graph, name)])
-    if layout.supplied(graph, name)[0].dims[0] == ROW:
-        return tensor.contiguous()
+    if layout.has_tokens(graph, name) and (not strided or layout.supplied(graph, name)[0].dims[0] == ROW):
+        return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else _dense_copy(tensor)
     # Stored by column, its strides would put the token count into the kernels.
     by_column = layout.has_tokens(graph, name) and tensor.dim() > 1 and 0 < tensor.stride(0) < tensor.stride(1)
     repeats = any(size > 1 and not stride for size, stride in zip(tensor.shape[-2:], tensor.stride()[-2:], strict=True))
-    return tensor.contiguous() if by_column or repeats else tensor
+    return _dense_copy(tensor) if by_column or repeats else tensor
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _layouts(graph: Graph, given: dict[str, Tensor]) -> dict[str, Layout]:
@@ -148,7 +168,8 @@ def kind_of(definition: str, signature: str, tensors: Sequence[Tensor], target: 
     entry, *names = signature.split()
     asked = decode(definition)
     graph, target = asked.graph(entry, names), target or resolve_target(asked.target, tensors[0].device, asked.simulate)
-    layouts = _layouts(graph, {name: _rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)})
+    given = zip(names, tensors, strict=True)
+    layouts = _layouts(graph, {name: _rows(graph, name, tensor, asked.strided) for name, tensor in given})
     return Kind(definition, entry, tuple(layouts.items()), target, tensors[0].dtype == torch.float32 and allows_tf32())
 
 
@@ -170,9 +191,14 @@ def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call
     tokens = math.prod(tensors[0].shape[:-1])
     if tokens == 0:
         return lambda _: [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in results]
-    copies = (_rows(graph, name, t).data_ptr() != t.data_ptr() for name, t in zip(names, tensors, strict=True))
+    given = zip(names, tensors, strict=True)
+    copied = [_rows(graph, name, t, asked.strided).data_ptr() != t.data_ptr() for name, t in given]
+    if any(copied):
+        return lambda tensors: run(
+            definition, signature, [_dense_copy(t) if copy else t for t, copy in zip(tensors, copied, strict=True)]
+        )
     most = asked.bucket(tokens, entry)
-    if tokens > most or any(copies):
+    if tokens > most:
         return lambda tensors: _in_slices(definition, signature, tensors, results, most)
     plan = kernels_for(kind_of(definition, signature, tensors), most)
     order = [names.index(keyword) for keyword in plan.keywords]
@@ -210,17 +236,15 @@ def bind(
 
 def _in_slices(definition: str, signature: str, tensors: Sequence[Tensor], results: Results, most: int) -> list[Tensor]:
     entry, *names = signature.split()
-    graph = decode(definition).graph(entry, names)
-    given = {name: _rows(graph, name, tensor) for name, tensor in zip(names, tensors, strict=True)}
+    asked = decode(definition)
+    graph = asked.graph(entry, names)
+    given = {name: _rows(graph, name, tensor, asked.strided) for name, tensor in zip(names, tensors, strict=True)}
     tokens = len(given[names[0]])
-    if tokens <= most:
-        parts = run(definition, signature, list(given.values()))
-        return [part.view(shape) for part, (shape, _) in zip(parts, results, strict=True)]
     # A result with no row for each token, such as a weight's gradient, is a sum over the slices.
     homes = {
         f"d_{op.name}": keyword
         for keyword, _ in Entry.parse(entry).wanted
-        for op in layout.supplied(decode(definition).graph(entry.split(":")[0], names), keyword)
+        for op in layout.supplied(asked.graph(entry.split(":")[0], names), keyword)
     }
     by_token = list({homes.get(name, name): op.dims[0].size is None for name, op in graph.results.items()}.values())
     outputs = [

@@ -48,7 +48,7 @@ def tolerances(graph: g.Graph, dtype: torch.dtype) -> tuple[float, float]:
 def called_graph(op: CompiledLayer, entry: str, tensors: Mapping[str, Tensor]) -> g.Graph:
     """The graph that a call with these tensors runs."""
     device = "cuda" if op.definition.simulate else next(iter(tensors.values())).device.type
-    return op.definition.graph(entry, tensors, device)
+    return op.definition.graph(op.entry(entry, tensors), tensors, device)
 
 
 def random_inputs(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch.autograd import forward_ad
 
 from moec.backends.base import executable_type
 from moec.errors import InputError
-from moec.frontend.from_spec import ENTRIES
-from moec.ir.graph import Graph
+from moec.frontend.from_spec import ENTRIES, with_slots
+from moec.ir.graph import MAX_TOP_K, Graph
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
 from moec.ir.verify import verify
@@ -33,6 +34,7 @@ class CompiledLayer:
         self._results = {entry: len(results) for entry, results in ENTRIES.items()}
         self._results["forward"] = len(definition.graph().results)
         self._own_router_input = isinstance(definition.layer, LayerSpec) and definition.layer.router_input
+        self._top_k = definition.layer.top_k if isinstance(definition.layer, LayerSpec) else None
 
     def __call__(self, x: Tensor, **tensors: Tensor | None) -> Any:
         """The whole layer: [..., hidden] to [..., hidden]. A graph with several results gives a tuple."""
@@ -55,7 +57,10 @@ class CompiledLayer:
         return tuple(self._run(entry, given))
 
     def experts(self, x: Tensor, ids: Tensor, gates: Tensor, **tensors: Tensor | None) -> Tensor:
-        """The routed experts alone, with the caller's routing. An id that names no expert adds nothing."""
+        """The routed experts alone, with the caller's routing. An id that names no expert adds nothing.
+
+        `ids` and `gates` may have any number of slots, whatever the spec's `top_k`.
+        """
         return self._run("experts", {"x": x, "ids": ids, "gates": gates, **tensors})[0]
 
     def grouped(self, rows: Tensor, counts: Tensor, **tensors: Tensor | None) -> Tensor:
@@ -69,12 +74,22 @@ class CompiledLayer:
             raise NotImplementedError("moec's layers have reverse-mode derivatives only; this asks for forward mode")
         if not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])):
             return ops.infer(definition, signature, tensors)
-        results = ops.forward(definition, entry + self._training + signature[len(entry) :], tensors)
+        results = ops.forward(definition, signature.replace(" ", self._training + " ", 1), tensors)
         return results[: self._results[entry]]
+
+    def entry(self, name: str, given: Mapping[str, Any]) -> str:
+        """The entry point that a call takes. `experts` has one for each count of slots."""
+        if name != "experts" or not isinstance(ids := given.get("ids"), Tensor) or not ids.dim():
+            return name
+        if ids.shape[-1] == self._top_k:
+            return name
+        if not 1 <= ids.shape[-1] <= MAX_TOP_K:
+            raise InputError(f"`ids` has shape {list(ids.shape)}, and a token may have 1 to {MAX_TOP_K} slots")
+        return with_slots(int(ids.shape[-1]))
 
     def arguments(self, entry: str, given: dict[str, Any]) -> tuple[str, str, list[Tensor]]:
         """What the torch op takes for a call of an entry point with these keywords."""
-        signature, tensors = entry, []
+        signature, tensors = self.entry(entry, given), []
         autocast = torch._C._is_any_autocast_enabled()
         for name, tensor in given.items():
             if tensor is None:

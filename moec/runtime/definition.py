@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from moec.backends.base import Executable, executable_type
 from moec.errors import InputError
-from moec.frontend.from_spec import build
+from moec.frontend.from_spec import build, split_slots
 from moec.ir.dtype import DType
 from moec.ir.formats import activation_group
 from moec.ir.graph import ROW, Graph
@@ -50,6 +50,7 @@ class Definition:
     recompute: bool = False
     batch_invariant: bool = False
     bundle: Sequence[str] = ()  # the digest and the folder of a bundle, if the op may run no other kernels
+    strided: bool = False  # tensors with a row for each token keep one stride, so kernels may be built for it
 
     def encode(self) -> str:
         """All of it as text. The torch op takes this, so a traced program means the same in any process."""
@@ -61,7 +62,7 @@ class Definition:
             defaults = LayerSpec.__dataclass_fields__
             layer = {key: value for key, value in self.layer.to_dict().items() if value != defaults[key].default}
         schedule = self.schedule and self.schedule.to_dict()
-        options = [self.recompute, self.batch_invariant, self.bundle]
+        options = [self.recompute, self.batch_invariant, self.bundle, self.strided]
         return json.dumps([layer, self.target, self.backend, self.simulate, schedule, *options], separators=(",", ":"))
 
     def graph(self, entry: str = "forward", given: Collection[str] | None = None, device: str = "cuda") -> Graph:
@@ -81,7 +82,8 @@ class Definition:
     def shape(self, dtype: DType, entry: str = "forward", given: Collection[str] | None = None) -> Shape:
         # Entry points are scheduled as the whole layer is, so that `route` rounds its logits the same way.
         parsed = Entry.parse(entry)
-        shape = Shape.of(self.graph("grouped" if parsed.name == "grouped" else "forward", given), dtype)
+        own_slots = parsed.name == "grouped" or split_slots(parsed.name)[1]
+        shape = Shape.of(self.graph(parsed.name if own_slots else "forward", given), dtype)
         return replace(shape, backward=True, fp8_products=False) if parsed.phase == "backward" else shape
 
     def formats(self, device: str) -> str:

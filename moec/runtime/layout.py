@@ -121,6 +121,12 @@ def normalized(layout: Layout) -> Layout:
     return replace(layout, strides=tuple(reversed(strides)))
 
 
+def is_dense(layout: Layout) -> bool:
+    """Whether a normalised layout is contiguous and aligned."""
+    rest = (size or 1 for size in layout.shape[1:])
+    return layout.aligned and layout.strides == dense("like", layout.dtype, 1, *rest).strides
+
+
 def check_dtypes(graph: Graph, dtypes: Mapping[str, DType | None], names: Mapping[str, str]) -> DType:
     """The model's dtype. `names` spells each tensor's dtype as the caller knows it."""
     lead = next(iter(dtypes))

@@ -71,7 +71,7 @@ VARIANTS = {
 
 
 def _variant(spec, dtype, given):
-    assert_matches_one_process(sharded(spec, dtype, vocabulary=900, recompute=bool(given)), [9, 11], given)
+    assert_matches_one_process(sharded(spec, dtype, vocabulary=1000, recompute=bool(given)), [9, 11], given)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -206,7 +206,8 @@ class _Lowering:
                 position, dim = next((n, dim) for n, dim in enumerate(first.dims) if dim.name == op.dim)
                 inside = (chosen >= 0) & (chosen < self.views[first].buffer.shape[position])
                 taken = read(first, *_index(first, {**at, dim: (where(inside, chosen, 0),)}))
-                return where(inside, taken, 0 if taken.dtype.floating else -1)
+                missing = 0 if taken.dtype.floating else -1
+                return where(inside, taken, missing if op.past is None else where(chosen < 0, missing, op.past))
             case g.Permute():
                 per_slot = first.dims == op.operands[1].operands[0].dims
                 return read(first, self.rows.token, *([self.rows.slot] if per_slot else point[len(self.rows.index) :]))
