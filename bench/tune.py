@@ -10,6 +10,7 @@ import moec
 from bench.standard import CASES, GROUPS, Case
 
 SECONDS_A_BUCKET = 8  # less than this finds little, so a short budget leaves the last shapes out instead
+START_UP = 10  # seconds for each layer, predicted, which the tuner's own budget does not count
 
 
 def main() -> None:
@@ -28,7 +29,8 @@ def main() -> None:
         return
     for position, case in enumerate(cases):
         left, buckets = end - time.monotonic(), sum(len(later.tokens) for later in cases[position:])
-        budget = min(left, len(case.tokens) * max(SECONDS_A_BUCKET, left / buckets))
+        each = (left - START_UP * len(cases[position:])) / buckets
+        budget = min(left - START_UP, len(case.tokens) * max(SECONDS_A_BUCKET, each))
         if budget < SECONDS_A_BUCKET:
             print(f"The budget left out {', '.join(later.name for later in cases[position:])}.")
             return

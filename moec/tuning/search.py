@@ -80,9 +80,9 @@ class Search:
             entrants = self._admitted([self._outlines.pop(0)], "", None)
         if not entrants:
             return
-        started = time.monotonic()
-        self.deadline = started + seconds
-        entrants += self._admitted(self._outlines, "", started + max(seconds / 2, min(seconds, 1)))
+        self.began = time.monotonic()
+        self.deadline = self.began + seconds
+        entrants += self._admitted(self._outlines, "", self.began + max(seconds / 2, min(seconds, 1)))
         self.best = self._halve(entrants, "")
         self._cross(entrants)
         self._record({})

@@ -58,7 +58,7 @@ def tune(
 ) -> list[Tuned]:
     """Find this machine's best schedules within `budget` seconds, and store them for every later call.
 
-    A bucket's share of the budget counts from its first candidate's run, so the whole may overrun by one start-up.
+    The budget, and each bucket's share of it, counts from the first candidate's run: start-up comes on top.
     `routing` is "uniform", "skewed", or recorded ids of shape [n, k]. `backward` tunes the backward kernels instead.
     A search resumes where the last one with the same routing stopped, unless `fresh`. `progress` is given a bucket
     and its record each time that one is stored.
@@ -114,6 +114,8 @@ def tune(
                 raise TargetError(
                     f"no schedule for {sizes[position]} tokens passed: {next(iter(search.tally.dropped))}"
                 )
+            if position == 0:  # starting the workers and making the weights is no bucket's time
+                end = search.began + budget * _SEARCHING
     return [
         Tuned(size, search.record, key.file(folder), search.tally.timed, dict(search.tally.dropped))
         for size, search in zip(sizes, searches, strict=True)
