@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,8 @@ def experts(setting: Setting, call: Call, activation: Any) -> Callable[[Tensor, 
     from vllm.scalar_type import scalar_types
 
     spec, x = setting.spec, call["x"]
+    if spec.weights == "mxfp4":
+        setting.require_gpu(torch.bfloat16)
     first, second = (
         setting.once(_repacked, call[key], call[f"{key}_scale"], call.get(f"{key}_bias"), spec, key, setting.dtype)
         for key in ("gate_up", "down")
@@ -77,10 +80,12 @@ def _repacked(
         ordered = marlin_permute_scales(wide.T, columns, halves * rows, _GROUP)
         return mxfp4_marlin_process_scales(ordered) if spec.weights == "mxfp4" else ordered
 
-    in_order = codes.new_empty(0, dtype=torch.int32)
+    options: dict[str, Any] = {"size_k": columns, "size_n": halves * rows, "num_bits": 4}
+    if "perm" in inspect.signature(ops.gptq_marlin_repack).parameters:  # 0.26 can reorder groups, and 0.36 cannot
+        options["perm"] = codes.new_empty(0, dtype=torch.int32)
     words = (it.view(torch.int32).T.contiguous() for it in padded(codes, columns // 2))
     return (
-        torch.stack([ops.gptq_marlin_repack(it, in_order, columns, halves * rows, 4) for it in words]),
+        torch.stack([ops.gptq_marlin_repack(it, **options) for it in words]),
         None if bias is None else marlin_permute_bias(padded(bias[..., None], 1)[..., 0]),
         torch.stack([permuted(it) for it in padded(scales, columns // _GROUP)]),
     )

@@ -1,8 +1,9 @@
-"""The `routing` and `matmul_ogs` of Triton's own kernel library, in the version that vLLM 0.26 bundles."""
+"""The `routing` and `matmul_ogs` of Triton's own kernel library, in the version that vLLM 0.26 to 0.36 bundle."""
 
 from __future__ import annotations
 
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from moec.benchmark.peers.base import (
     Side,
     interleaved,
 )
+from moec.benchmark.peers.vllm import quieten
 from moec.spec import LayerSpec
 
 
@@ -32,6 +34,11 @@ def keeps(spec: LayerSpec) -> tuple[str, ...]:
 def adapt(setting: Setting) -> Side:
     setting.require("normalize", "router_bias", "expert_bias", select=PLAIN_SELECT, activation=(SWIGLU, GPT_OSS))
     setting.require_gpu(torch.bfloat16, torch.float16)
+    if not find_spec("triton_kernels"):
+        quieten()
+        from vllm.utils.import_utils import import_triton_kernels
+
+        import_triton_kernels()  # gives vLLM's copy that name
     from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, matmul_ogs
     from triton_kernels.matmul_ogs_details import opt_flags
     from triton_kernels.routing import routing

@@ -70,7 +70,11 @@ def adapt_layer(setting: Setting) -> Side:
     else:
         setting.require(*free, activation=activations, select=PLAIN_SELECT)
     notes = _load(setting)
+    from vllm import _custom_ops as ops
     from vllm import envs
+
+    if (spec.hidden, spec.experts) in _SPECIAL_ROUTERS and not hasattr(ops, "dsv3_router_gemm"):
+        notes += ("cuBLAS for its router, in place of its CuTe kernel",)
 
     stream = torch.cuda.Stream(setting.device)
 
@@ -149,7 +153,7 @@ def _router(setting: Setting, call: Call) -> Callable[[], tuple[Tensor, Tensor]]
     spec, x, weight = setting.spec, call["x"], call["router"]
     logits = partial(linear, x, weight, call.get("router_bias"))
     special = (spec.hidden, spec.experts) in _SPECIAL_ROUTERS and x.dtype == torch.bfloat16 and not spec.router_bias
-    if special and len(x) <= _SPECIAL_TOKENS:
+    if special and len(x) <= _SPECIAL_TOKENS and hasattr(ops, "dsv3_router_gemm"):
         logits = partial(ops.dsv3_router_gemm, x, weight, torch.float32)
     if spec.score == "softmax":
         return lambda: fused_topk(x, logits(), spec.top_k, spec.normalize)[:2]
