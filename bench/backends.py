@@ -31,7 +31,7 @@ from moec.ir.dtype import DType
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
 from moec.runtime import kinds
-from moec.runtime.check import TOLERANCE, compare, distance, random_inputs
+from moec.runtime.check import TOLERANCE, Comparison, compare, distance, random_inputs
 from moec.runtime.definition import Definition
 from moec.scheduling import hopper_tvm
 from moec.scheduling.choose import choose
@@ -129,6 +129,16 @@ class _Side:
 
 
 _inputs, _baseline, _timer = lru_cache(1)(inputs), lru_cache(1)(_Side), lru_cache(1)(Timer)
+
+
+def defaults(folder: Path) -> list[Path]:
+    """Each layer's bundle of TVM's kernels, on the schedule that a call gets."""
+    return sorted(folder.glob("*/01-*/"))
+
+
+def compared(folder: Path, device: str) -> Comparison:
+    side = _Side(folder, device)
+    return compare(side.op, side.tensors, side.out)
 
 
 def measure(folder: Path, device: str) -> dict[str, Any]:

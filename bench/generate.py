@@ -101,7 +101,8 @@ def main(
     if cpu_time:
         torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
-    inputs = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").to(device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(PROMPT, return_tensors="pt").to(device)
     where = torch.cuda.get_device_name(device) if model.device.type == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"{name}, bf16, {where}, torch {torch.__version__}, transformers {transformers.__version__}")
     clock = "CPU" if cpu_time else "wall"
@@ -109,6 +110,8 @@ def main(
         f"A prompt of {inputs.input_ids.shape[1]} tokens, {tokens} new, medians of {rounds} rounds, in {clock} time.\n"
     )
     report_memory(model, inputs, tokens)
+    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+    print(f"Text, patched: {tokenizer.decode(output[0])!r}\n")
 
     # The contenders take turns, so that a change in the machine's load falls on all of them.
     runs: dict[str, list[tuple[float, float]]] = {contender: [] for contender in (*peers, "moec", PATCHED)}

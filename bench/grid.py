@@ -11,7 +11,9 @@ import gc
 import itertools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,14 +21,21 @@ import torch
 import moec
 from bench.standard import CASES, GROUPS, Case, best_peer, verdicts
 from moec.benchmark import report
-from moec.benchmark.measure import Benchmark
+from moec.benchmark.measure import BROKE_THE_DEVICE, Benchmark
 from moec.benchmark.peers import PEERS, select
 from moec.benchmark.report import Table, micros, times
-from moec.benchmark.result import MODES, Result, Row, append, load
+from moec.benchmark.result import MODES, MOEC, Result, Row, append, load
+from moec.tuning.worker import JobError, Worker
 from moec.tuning.workload import ROUTINGS
 
 _PROFILING_SHARE = 0.12  # of the budget
-_TRAINING_PEERS = ["transformers-grouped_mm", "liger"]  # a backward pass of transformers' loop takes seconds
+_LEAST_PATIENCE = 30.0  # seconds for one workload, which otherwise may take half the budget
+_HEADLINE_PEERS = ["transformers-grouped_mm", "vllm"]  # these search nothing, and build little
+
+
+def _usual_peers(case: Case) -> list[str]:
+    # A backward pass of transformers' loop takes seconds.
+    return ["transformers-grouped_mm", "liger"] if case.group == "training" else ["default"]
 
 
 def benchmark_of(
@@ -35,46 +44,113 @@ def benchmark_of(
     gc.collect()  # the last layer's weights
     op, device = moec.compile(case.spec, simulate=toy), torch.device("cpu" if toy else "cuda")
     train = case.group == "training"
-    rivals = select(peers or _TRAINING_PEERS * train)
+    rivals = select(peers or _usual_peers(case))
     # The grid has rows in bf16 already, so a peer that lacks a format sits its rows out.
     return Benchmark(case.name, op, rivals, torch.bfloat16, device, seconds, thorough, train, same_format=True)
 
 
-def run(options: argparse.Namespace) -> list[Result]:
-    start = time.monotonic()
+@dataclass(frozen=True)
+class Contest:
+    """A case and its peers, as a worker is told of them."""
 
-    def spent() -> float:
-        return (time.monotonic() - start) / options.budget
+    case: int  # its place in CASES
+    peers: tuple[str, ...]
+    toy: bool
+    seconds: float
+    thorough: bool
 
-    def begin(case: Case) -> Benchmark:
-        return benchmark_of(case, options.peers, options.toy, options.seconds, options.thorough)
 
-    cases = [case for case in CASES if case.group in options.group and case.name in (options.layers or [case.name])]
-    done: list[tuple[Case, list[Result]]] = []
-    skipped = []
-    for case in map(Case.toy, cases) if options.toy else cases:
-        benchmark, found = None, []
-        for routing, tokens, phase in itertools.product(options.routing, options.tokens or case.tokens, case.phases):
-            if spent() > 1 - _PROFILING_SHARE:
-                skipped.append(case.name)
-                continue
-            benchmark = benchmark or begin(case)
-            found.append(benchmark.measure(tokens, routing, phase))
-            append(options.out, found[-1])
-            print(f"{time.monotonic() - start:4.0f} s", *filter(None, _summary(found[-1])[:-1]), sep="  ", flush=True)
-        done.append((case, found))
+_latest: dict[Contest, Benchmark] = {}  # one at most, since a layer's weights may fill half the device
 
-    # Last, since the profiler slows later launches. A result is then stored again, and the later line counts.
-    for case, found in done:
-        benchmark = None
-        for result in found:
-            if result.routing == options.routing[0] and spent() < 1:
-                benchmark = benchmark or begin(case)
-                benchmark.profile(result)
+
+def _benchmark(contest: Contest) -> Benchmark:
+    if contest not in _latest:
+        _latest.clear()
+        case = CASES[contest.case].toy() if contest.toy else CASES[contest.case]
+        _latest[contest] = benchmark_of(case, contest.peers, contest.toy, contest.seconds, contest.thorough)
+    return _latest[contest]
+
+
+def _measured(contest: Contest, tokens: int, routing: str, phase: str) -> Result:
+    return _benchmark(contest).measure(tokens, routing, phase)
+
+
+def _profiled(contest: Contest, result: Result) -> Result:
+    _benchmark(contest).profile(result)
+    return result
+
+
+class Run:
+    """Measures in a child process, which is replaced after a CUDA fault or a hang. So that costs one workload, and a
+    peer that caused a fault sits out the rest of its layer."""
+
+    def __init__(self, options: argparse.Namespace, worker: Worker) -> None:
+        self.options, self.worker, self.start = options, worker, time.monotonic()
+        self.done: list[tuple[Contest, Result]] = []
+        self.skipped: list[str] = []
+        self.failures = 0
+
+    def spent(self) -> float:
+        return (time.monotonic() - self.start) / self.options.budget
+
+    def say(self, *cells: str) -> None:
+        print(f"{time.monotonic() - self.start:4.0f} s", *filter(None, cells), sep="  ", flush=True)
+
+    def ask(self, job: Callable[..., Result], *arguments: object) -> Result:
+        return self.worker.call(job, *arguments, timeout=max(_LEAST_PATIENCE, self.options.budget / 2))
+
+    def measure(self, position: int) -> None:
+        options = self.options
+        case = CASES[position].toy() if options.toy else CASES[position]
+        peers = select(options.peers or (_HEADLINE_PEERS if options.headline else _usual_peers(case)))
+        names = ("none", *(peer.name for peer in peers))  # never empty, which would mean the usual ones
+        contest = Contest(position, names, options.toy, options.seconds, options.thorough)
+        workloads = list(itertools.product(options.routing, options.tokens or case.tokens, case.phases))
+        waiting = workloads[: len(case.phases)] if options.headline else workloads
+        while waiting and self.spent() < (1 if options.headline else 1 - _PROFILING_SHARE):
+            routing, tokens, phase = waiting[0]
+            try:
+                result = self.ask(_measured, contest, tokens, routing, phase)
+            except JobError as error:
+                self.say(case.name, str(tokens), routing, phase, f"FAILED: {error}")
+                culprit = str(error).partition(BROKE_THE_DEVICE)[0]
+                if culprit in contest.peers:
+                    contest = replace(contest, peers=tuple(name for name in contest.peers if name != culprit))
+                    continue
+                self.failures += 1
+            else:
+                self.done.append((contest, result))
+                self.failures += any(row.side == MOEC and row.status != "ok" for row in result.rows)
                 append(options.out, result)
-    if skipped:
-        print(f"The budget left out {len(skipped)} workloads of {', '.join(dict.fromkeys(skipped))}.")
-    return [result for _, found in done for result in found]
+                self.say(*_summary(result)[:-1])
+            del waiting[0]
+        self.skipped += [case.name] * len(waiting)
+
+    def profile(self) -> None:
+        """Last, since the profiler slows later launches. A result is stored again, and the later line counts."""
+        for position, (contest, result) in enumerate(self.done):
+            if result.routing == self.options.routing[0] and self.spent() < 1:
+                try:
+                    self.done[position] = contest, self.ask(_profiled, contest, result)
+                    append(self.options.out, self.done[position][1])
+                except JobError as error:
+                    self.say(result.title, str(result.tokens), f"not profiled: {error}")
+
+
+def run(options: argparse.Namespace) -> int:
+    with closing(Worker()) as worker:
+        work = Run(options, worker)
+        for position, case in enumerate(CASES):
+            named = case.group in options.group and case.name in (options.layers or [case.name])
+            if named and (case.headline or not options.headline):
+                work.measure(position)
+        if not options.headline:
+            work.profile()
+    if work.skipped:
+        print(f"The budget left out {len(work.skipped)} workloads of {', '.join(dict.fromkeys(work.skipped))}.")
+    if results := [result for _, result in work.done]:
+        print(report.notes(results).text(), report.provenance(results[0]), summary(results).text(), sep="\n\n")
+    return int(bool(work.failures))
 
 
 def _time(row: Row, mode: str | None = None) -> str:
@@ -148,6 +224,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     runner.add_argument("out", type=Path)
     runner.add_argument("--group", nargs="+", choices=GROUPS, default=GROUPS)
     runner.add_argument("--layers", nargs="+", choices=list(dict.fromkeys(case.name for case in CASES)))
+    runner.add_argument("--headline", action="store_true", help="only the first workload of the five chief layers")
     runner.add_argument("--tokens", nargs="+", type=int, help="in place of each layer's own token counts")
     runner.add_argument("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     runner.add_argument("--peers", nargs="+", default=[], help="as for `moec bench`")
@@ -165,11 +242,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if not (options.toy or torch.cuda.is_available()):
         parser.error("the grid needs a GPU; --toy rehearses it without one")
-    results = run(options)
-    if results:
-        print(report.notes(results).text(), report.provenance(results[0]), summary(results).text(), sep="\n\n")
-    return int(any(row.side == "moec" and row.status != "ok" for result in results for row in result.rows))
+    return run(options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    from bench.grid import main as imported  # a worker finds functions by their module's name
+
+    sys.exit(imported())

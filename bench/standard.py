@@ -94,6 +94,7 @@ class Case:
     spec: LayerSpec
     tokens: tuple[int, ...]
     goal: Callable[[Result], list[Verdict]] = lambda _: []
+    headline: bool = False  # its first token count is timed before anything else
 
     @property
     def phases(self) -> tuple[str, ...]:
@@ -119,11 +120,11 @@ def _model(name: str, weights: str = "model", goal: Callable[[Result], list[Verd
 
 _LONG, _FEW = (32768, 4096), (1, 2, 4)
 CASES = (
-    replace(_plain("prefill", _LONG, 2048, 768, 128, 8), goal=_prefill),
-    replace(_plain("decode", _FEW, 4096, 192, 128, 8), goal=_small_decode),
-    _fp8(replace(_plain("decode", _FEW, 2048, 512, 256, 8), goal=_small_decode)),
+    replace(_plain("prefill", _LONG, 2048, 768, 128, 8), goal=_prefill, headline=True),
+    replace(_plain("decode", _FEW, 4096, 192, 128, 8), goal=_small_decode, headline=True),
+    _fp8(replace(_plain("decode", _FEW, 2048, 512, 256, 8), goal=_small_decode, headline=True)),
     _fp8(replace(_plain("decode", _FEW, 7168, 256, 256, 8), goal=_small_decode)),
-    _model("gpt-oss-120b", "mxfp4", _four_bit_decode),
+    replace(_model("gpt-oss-120b", "mxfp4", _four_bit_decode), headline=True),
     _model("deepseek-v3", "fp8"),
     _model("qwen3-30b-a3b"),
     _fp8(_model("qwen3-30b-a3b")),
@@ -133,7 +134,7 @@ CASES = (
     _plain("prefill", _LONG, 1536, 256, 128, 8),
     _plain("prefill", _LONG, 4096, 512, 128, 8),
     _plain("prefill", _LONG, 4096, 2048, 64, 4),
-    replace(_plain("training", (24576,), 1536, 256, 128, 8), goal=_narrow_training),
+    replace(_plain("training", (24576,), 1536, 256, 128, 8), goal=_narrow_training, headline=True),
     replace(_plain("training", (32768,), 4096, 512, 128, 8), goal=_narrow_training),
     replace(_plain("training", (32768,), 4096, 2048, 64, 4), goal=_training),
 )

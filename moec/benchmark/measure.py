@@ -24,6 +24,7 @@ from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
 from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row, Timing
 from moec.benchmark.unpacked import unpacked
 from moec.benchmark.verify import Verifier
+from moec.errors import TargetError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.ir.interpret import interpret
@@ -43,6 +44,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 31
 _PROFILED_CALLS = 4
 _TRAINING_CALLS = 4  # in a sample at least, so that the host runs ahead of a GPU, as it does in a training step
 _LONGEST_NOTE = 200
+BROKE_THE_DEVICE = " broke the device: "  # between a side's name and CUDA's own words
 
 Calls = dict[str, list[dict[str, Tensor]]]  # the rotation, by scope
 
@@ -253,7 +255,7 @@ class Benchmark:
 
 @contextlib.contextmanager
 def _contained(row: Row) -> Iterator[None]:
-    """Whatever goes wrong with one side becomes its row, and the others go on."""
+    """Whatever goes wrong with one side becomes its row, and the others go on. Nothing can after a CUDA fault."""
     try:
         yield
     except Exception as error:
@@ -261,6 +263,11 @@ def _contained(row: Row) -> Iterator[None]:
         row.status = kinds.get(type(error), "failed")
         text = str(error) if type(error) in kinds else f"{type(error).__name__}: {error}"
         row.notes.append(textwrap.shorten(text, _LONGEST_NOTE))
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as fault:
+            raise TargetError(f"{row.side}{BROKE_THE_DEVICE}{fault}") from fault
 
 
 def _versions(packages: set[str]) -> dict[str, str]:

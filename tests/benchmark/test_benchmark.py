@@ -15,8 +15,10 @@ from moec.benchmark.peers.base import Bound, Unsupported, interleaved
 from moec.benchmark.result import Kernel, Rates, Result, Row, Timing, Work, append, load
 from moec.benchmark.verify import Verifier
 from moec.cli import main
+from moec.errors import TargetError
 from moec.ir.interpret import interpret
 from moec.runtime.check import graph_inputs, random_inputs
+from moec.tuning.worker import JobError
 from tests.support import ROOT
 
 SPEC = moec.LayerSpec(hidden=64, intermediate=32, experts=8, top_k=2)
@@ -212,6 +214,34 @@ def test_the_grid_rehearses_and_keeps_to_its_budget(grid, tmp_path, capsys):
     assert "left out 2 workloads" in capsys.readouterr().out and not path.exists()
     assert grid.main(command) == 0
     assert [(result.routing, result.own().status) for result in load([path])] == [("uniform", "ok"), ("skewed", "ok")]
+
+
+@pytest.mark.parametrize(("culprit", "status", "stored"), [("liger", 0, 2), ("moec", 1, 1)])
+def test_a_cuda_fault_costs_the_grid_one_side_or_one_workload(grid, tmp_path, monkeypatch, culprit, status, stored):
+    def fault():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def adapt(setting):
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "synchronize", fault)
+        raise ValueError("a side's own error, which is not the cause")
+
+    benchmark = simulated([dataclasses.replace(fake(culprit), adapt=adapt)])
+    with pytest.raises(TargetError, match=f"^{culprit} broke the device: CUDA error") as caught:
+        benchmark.check(1)
+    asked = []
+
+    def call(self, job, contest, *_, timeout):
+        asked.append(contest.peers)
+        if len(asked) == 1:
+            raise JobError(str(caught.value))
+        return invented("4096x192x128x8", 1, 15, 30)
+
+    monkeypatch.setattr(grid.Worker, "call", call)
+    monkeypatch.setattr(grid.Run, "profile", lambda self: None)
+    path = tmp_path / "results.jsonl"
+    assert grid.main(["run", str(path), "--toy", "--peers", "liger", "--layers", "4096x192x128x8"]) == status
+    assert len(path.read_text().splitlines()) == stored and ("liger" in asked[-1]) == (culprit == "moec")
 
 
 def test_the_command_times_the_cpu_target(tmp_path, capsys, monkeypatch):
