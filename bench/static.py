@@ -19,10 +19,9 @@ from unittest import mock
 
 import torch
 
-from moec.backends.cuda.audit import Audit
+from moec.backends.cuda.audit import Audit, audit
 from moec.backends.cuda.executable import Executable
-from moec.backends.cuda.launch import Region, TensorMap
-from moec.backends.cuda.triton.build import WARP_THREADS, Binary
+from moec.backends.cuda.launch import WARP_THREADS, Binary, Region, TensorMap
 from moec.benchmark.peers import liger, vllm
 from moec.benchmark.report import Table
 from moec.ir.dtype import BF16
@@ -92,13 +91,13 @@ def moec_steps(sizes: Sizes) -> list[Step]:
         moved = sum(it.size * (sizes.hit / sizes.spec.experts if it.slot in weights else 1) for it in operands)
         stage = next((weights[it.slot] for it in operands if it.slot in weights), None)
         if stage is None:
-            steps.append(Step(binary.name, moved, audit=binary.audit))
+            steps.append(Step(binary.name, moved, audit=audit(binary)))
             continue
         tiling = plan.schedule.tilings[stage]
         columns = tiling.cols * (2 if stage == "up" else 1)
         row_tiles = sizes.slots if plan.schedule.family == "decode" else sizes.row_tiles(tiling.rows)
         tile = _tile(tiling.rows, columns, tiling.depth, tiling.warps, tiling.stages)
-        steps.append(Step(binary.name, moved, 1, tile, sizes.requested(stage, row_tiles, columns), binary.audit))
+        steps.append(Step(binary.name, moved, 1, tile, sizes.requested(stage, row_tiles, columns), audit(binary)))
     return steps
 
 
@@ -127,7 +126,7 @@ def vllm_steps(sizes: Sizes) -> list[Step]:
                 *tensors, None, None, *routing, stage == "down", slots // inputs, config, tl.bfloat16, *[False] * 5
             )
         requested = sizes.requested(stage, slots if unsorted else sizes.row_tiles(rows), columns)
-        return Step(f"fused_moe_kernel, {stage}", moved + sizes.ids, 1, tile, requested, built[0].audit)
+        return Step(f"fused_moe_kernel, {stage}", moved + sizes.ids, 1, tile, requested, audit(built[0]))
 
     hidden, inner, activated = spec.hidden, spec.intermediate, sizes.activated
     return [
@@ -166,10 +165,10 @@ def liger_steps(sizes: Sizes) -> list[Step]:
         fused_moe.LigerFusedMoEFunction.apply(_empty(sizes.tokens, hidden), *weights, routing.int(), routing)
 
     def product(stage: str, name: str, moved: float) -> Step:
-        config, binary = min(tried[name], key=lambda it: _per_megaflop(it[1].audit) or math.inf)
+        config, binary = min(tried[name], key=lambda it: _per_megaflop(audit(it[1])) or math.inf)
         columns = config.kwargs["BLOCK_N"] * (2 if stage == "up" else 1)
         tile = _tile(rows, columns, config.kwargs["BLOCK_K"], config.num_warps, config.num_stages)
-        return Step(name, moved, 1, tile, sizes.requested(stage, tiles, columns), binary.audit)
+        return Step(name, moved, 1, tile, sizes.requested(stage, tiles, columns), audit(binary))
 
     return [
         *sizes.router(),
@@ -236,11 +235,11 @@ def table(sizes: Sizes, sides: Sequence[str]) -> Table:
         for step in (*steps, total):
             cells = [side, step.name, str(step.launches), _number(step.bytes, 1e6, 2), _number(step.requested, 1e6)]
             loop = [""] * 5
-            if (audit := step.audit) and audit.buffers:
-                pipeline = f"{audit.buffers}{', full waits' * audit.full_waits}{', spills' * audit.spills}"
-                instruction = ".".join("".join(audit.matrix_instructions[:1]).split(".")[:2])
-                per_matrix, per_flop = _number(audit.instructions_per_matrix), _number(_per_megaflop(audit), digits=0)
-                loop = [instruction, per_matrix, per_flop, pipeline, str(audit.registers)]
+            if (found := step.audit) and found.buffers:
+                pipeline = f"{found.buffers}{', full waits' * found.full_waits}{', spills' * found.spills}"
+                instruction = ".".join("".join(found.matrix_instructions[:1]).split(".")[:2])
+                per_matrix, per_flop = _number(found.instructions_per_matrix), _number(_per_megaflop(found), digits=0)
+                loop = [instruction, per_matrix, per_flop, pipeline, str(found.registers)]
             lines.append([*cells, step.tile, *loop])
     headers = ["side", "step", "launches", "MB", "MB by tiles", "tile, warps, stages", "matrix instruction"]
     return Table([*headers, "instructions for each", "per MFLOP", "buffers", "registers"], lines)

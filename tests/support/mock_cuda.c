@@ -41,6 +41,34 @@ void mock_log_to(const char *path) {
     setlinebuf(journal);
 }
 
+/* The memory that is mapped, and for each kernel which of its tensor maps it loads through, as bits in their order.
+   The hardware faults on such a map whose base is not mapped. Nothing is checked until a test says. */
+static struct { uint64_t start, size; } allocations[MAX_PARAMS];
+static struct { char *name; uint64_t maps; } loaders[MAX_PARAMS];
+static int allocation_count, loader_count;
+
+void mock_allocate(uint64_t start, uint64_t size) {
+    allocations[allocation_count].start = start, allocations[allocation_count++].size = size;
+}
+
+void mock_loads_through(const char *name, uint64_t maps) {
+    loaders[loader_count].name = strdup(name), loaders[loader_count++].maps = maps;
+}
+
+static int bases_are_mapped(CUfunction function, void **params) {
+    uint64_t loaded = 0;
+    for (int i = 0; i < loader_count; i++)
+        if (!strcmp(loaders[i].name, function->name)) loaded = loaders[i].maps;
+    for (int i = 0, position = 0; i < function->params; i++) {
+        if (function->param_bytes[i] != sizeof(CUtensorMap) || !(loaded >> position++ & 1)) continue;
+        int mapped = 0;
+        for (int j = 0; j < allocation_count; j++)
+            mapped |= ((struct map *)params[i])->address - allocations[j].start < allocations[j].size;
+        if (!mapped) return 0;
+    }
+    return 1;
+}
+
 int mock_current_device(void) { return stack[depth] ? stack[depth]->device : -1; }
 
 CUresult cuInit(unsigned flags) { initialised = 1; return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
@@ -171,6 +199,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     REQUIRE(function->context == stack[depth], INVALID_HANDLE);
     REQUIRE(config->gridDimX && config->gridDimX < 1u << 31 && config->blockDimX <= 1024 && !extra, INVALID_VALUE);
     REQUIRE(config->sharedMemBytes <= function->max_shared, INVALID_VALUE);
+    REQUIRE(bases_are_mapped(function, params), ILLEGAL_ADDRESS);
     int dependent = 0;
     for (unsigned i = 0; i < config->numAttrs; i++) {
         REQUIRE(config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, INVALID_VALUE);

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import json
+import re
 import struct
 import subprocess
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from moec.backends.cuda import libcuda
+from moec.backends.cuda.launch import TensorMapParam
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,16 @@ class MockCuda:
     def set(self, name, value):
         """Set "capturing", "version", "unlogged_launches", or "launch_result" to make launches fail."""
         ctypes.c_int.in_dll(self.library, f"mock_{name}").value = value
+
+    def allocate(self, storages, launches):
+        """Map memory, as (address, size). From now on these launches fault if a view that they load starts outside."""
+        for storage in storages:
+            self.library.mock_allocate(*map(ctypes.c_uint64, storage))
+        for source in (launch.source for launch in launches):
+            maps = [param.name for param in source.params if isinstance(param, TensorMapParam)]
+            loaded = [re.search(rf"\b{name}\.load\(|tma_load\(.*\b{name}\b", source.text) for name in maps]
+            bits = sum(1 << position for position, found in enumerate(loaded) if found)
+            self.library.mock_loads_through(source.name.encode(), ctypes.c_uint64(bits))
 
     def before_launch(self, callback):
         """Run `callback` inside each launch, before its parameters are read."""

@@ -249,7 +249,7 @@ def test_no_count_in_a_warmed_range_compiles(machine, monkeypatch, as_module):
     call.forget()
     assert moec.warmup(layer if as_module else layer.op, 3, device=machine.device) == 3
     monkeypatch.setattr(Definition, "plan", lambda *_: pytest.fail("a plan was made"))
-    monkeypatch.setattr("moec.backends.cuda.triton.build._compile", lambda *_: pytest.fail("a kernel was built"))
+    monkeypatch.setattr("moec.backends.cuda.build._compile", lambda *_: pytest.fail("a kernel was built"))
     with torch.no_grad():
         for tokens in range(1, 5):
             x = torch.randn(1, tokens, SMALL.hidden, dtype=torch.bfloat16, device=machine.device)

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import json
+import os
 import re
-import subprocess
-import tempfile
-from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from moec.backends.cache import cached
-from moec.backends.cuda.triton.frontend import LANGUAGE_LOCK
-
-if TYPE_CHECKING:
-    from moec.backends.cuda.launch import Binary
+from moec.backends.cuda.hazards import holds_operand
+from moec.backends.cuda.launch import Binary
+from moec.backends.cuda.sass import Code, Instruction, disassemble, named, resources
 
 SPILL_FREE_STACK = 32
 PIPELINE_BUFFERS = 3
 
-_MATRIX = re.compile(r"\b[HQI]G?MMA\.\S+")
-_FULL_MATRIX_WAIT = "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+_is_matrix = named("HMMA", "QMMA", "IMMA", "HGMMA", "QGMMA", "IGMMA", "UTCHMMA", "UTCQMMA")
 
 
 @dataclass(frozen=True)
@@ -37,9 +30,9 @@ class Audit:
     tma_loads: int  # UTMALDG instructions
     tma_stores: int  # UTMASTG
     register_moves: int  # USETMAXREG
-    async_copies: int  # LDGSTS, in a kernel with a dot
+    async_copies: int  # LDGSTS
     buffers: int  # of a dot's operand; 0 with no main loop
-    full_waits: bool  # a K step waits for all copies, or for all matrix instructions
+    full_waits: bool  # a K step waits for all copies, or needlessly for all matrix instructions
     instructions_per_matrix: float | None  # in a K step; None if no main loop has matrix instructions
 
     @property
@@ -52,45 +45,34 @@ class Audit:
         return self.buffers >= PIPELINE_BUFFERS and not self.full_waits
 
 
+def audit_all(binaries: Sequence[Binary]) -> list[Audit]:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(audit, binaries))
+
+
 @functools.cache
-def audit_binary(binary: Binary) -> Audit:
-    key = f"{hashlib.sha256(binary.cubin).hexdigest()}\n{binary.shared}\n{Path(__file__).read_text()}"
-    fields = json.loads(cached("audit", key, lambda: json.dumps(_measure(binary)).encode()))
-    return Audit(**fields | {"matrix_instructions": tuple(fields["matrix_instructions"])})
+def audit(binary: Binary) -> Audit:
+    listing = disassemble(binary.cubin)
+    code, loops = Code(listing), _main_loops(binary.ttgir)
+    steps = _k_steps(code)
+    return Audit(
+        *resources(listing),
+        shared=binary.shared,
+        matrix_instructions=tuple(sorted({one.op for one in code.instructions if _is_matrix(one)})),
+        tma_loads=len(code.where(named("UTMALDG"))),
+        tma_stores=len(code.where(named("UTMASTG"))),
+        register_moves=len(code.where(named("USETMAXREG"))),
+        async_copies=len(code.where(named("LDGSTS"))),
+        buffers=min((count for loop in loops for count in loop.operand_buffers), default=binary.ring),
+        full_waits=any(loop.drains_copies for loop in loops) or any(map(_drains_products, steps)),
+        instructions_per_matrix=max((len(step) / sum(map(_is_matrix, step)) for step in steps), default=None),
+    )
 
 
-def disassemble(binary: Binary, sass: bool = True) -> str:
-    """The kernel's resource usage and SASS. Its TTGIR is `binary.ttgir`."""
-    with LANGUAGE_LOCK:  # Triton's modules import each other, so two threads must not begin at once
-        from triton import knobs
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(binary.cubin)
-        command = [knobs.nvidia.cuobjdump.path, "-res-usage", *["-sass"] * sass, file.name]
-        listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-    return re.sub(r"\s*/\* 0x[0-9a-f]{16} \*/", "", listing)
-
-
-def _measure(binary: Binary) -> dict[str, Any]:
-    # Disassembly takes half a second, and a kernel with no product has nothing in its SASS that is counted here.
-    sass = disassemble(binary, sass="dot " in binary.ttgir or binary.ring > 0)
-    usage = dict(re.findall(r"\b(REG|STACK):(\d+)", sass))
-    loops = _main_loops(binary.ttgir)
-    steps = _k_steps(sass)
-    return {
-        "registers": int(usage["REG"]),
-        "stack": int(usage["STACK"]),
-        "shared": binary.shared,
-        "matrix_instructions": sorted(set(_MATRIX.findall(sass))),
-        "tma_loads": sass.count("UTMALDG"),
-        "tma_stores": sass.count("UTMASTG"),
-        "register_moves": sass.count("USETMAXREG"),
-        "async_copies": sass.count("LDGSTS"),
-        "buffers": min((count for loop in loops for count in loop.operand_buffers), default=binary.ring),
-        # ptxas adds waits of its own when it serialises wgmma, so those are read from the SASS.
-        "full_waits": any(loop.drains_copies for loop in loops) or any(_FULL_MATRIX_WAIT in step for step in steps),
-        "instructions_per_matrix": max((len(s) / len(_MATRIX.findall(" ".join(s))) for s in steps), default=None),
-    }
+def _drains_products(step: list[Instruction]) -> bool:
+    """ptxas adds waits of its own when it serialises wgmma. A step that holds A in registers has to end with one."""
+    needed = any(map(holds_operand, step))
+    return sum(one.op == "WARPGROUP.DEPBAR.LE" and one.operands[1] == "0x0" for one in step) > needed
 
 
 @dataclass
@@ -137,47 +119,19 @@ def _main_loops(ttgir: str) -> list[_Region]:
     return loops
 
 
-def _k_steps(sass: str) -> list[list[str]]:
+def _k_steps(code: Code) -> list[list[Instruction]]:
     """The instructions of one trip round each main loop.
 
     That is the shortest path from a matrix instruction back to itself. In a flattened loop it goes round the tile's
     prologue and epilogue.
     """
-    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", sass)}
-    successors = {at: [to for to in _successors(at, text) if to in code] for at, text in code.items()}
-    matrix = {at for at, text in code.items() if _MATRIX.search(text)}
-    cycles: list[set[int]] = []
-    for at in sorted(matrix, reverse=True):
-        if not any(at in cycle for cycle in cycles) and (found := _shortest_cycle(at, successors)):
+    cycles: list[list[int]] = []
+    for number in reversed(code.where(_is_matrix)):
+        if not any(number in cycle for cycle in cycles) and (found := code.shortest_cycle(number)):
             cycles.append(found)
 
-    def encloses(outer: set[int], inner: set[int]) -> bool:
-        return len(inner) < len(outer) and min(outer) < min(inner) and max(inner) < max(outer)
+    def encloses(outer: list[int], inner: list[int]) -> bool:
+        return len(inner) < len(outer) and outer[0] < inner[0] and inner[-1] < outer[-1]
 
-    return [[code[at] for at in cycle] for cycle in cycles if not any(encloses(cycle, other) for other in cycles)]
-
-
-def _successors(at: int, text: str) -> list[int]:
-    following = at + 16
-    if jump := re.fullmatch(r"(@\S+ )?BRA(\S*) (.*?)(0x[0-9a-f]+)", text):
-        guard, variant, condition, target = jump.groups()
-        return [int(target, 16)] + ([following] if guard or condition or "DIV" in variant else [])
-    return [] if text.startswith(("EXIT", "RET")) else [following]
-
-
-def _shortest_cycle(start: int, successors: dict[int, list[int]]) -> set[int]:
-    """Empty if there is none."""
-    came_from: dict[int, int] = {}
-    queue = deque([start])
-    while queue and start not in came_from:
-        at = queue.popleft()
-        for to in successors[at]:
-            if to not in came_from:
-                came_from[to] = at
-                queue.append(to)
-    cycle: set[int] = set()
-    at = start
-    while at in came_from and at not in cycle:
-        cycle.add(at)
-        at = came_from[at]
-    return cycle
+    innermost = [cycle for cycle in cycles if not any(encloses(cycle, other) for other in cycles)]
+    return [[code.instructions[number] for number in cycle] for cycle in innermost]

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from moec.backends.base import KernelReport, Runner
 from moec.backends.buffers import Buffers
+from moec.backends.cuda.audit import audit_all
+from moec.backends.cuda.build import build_all
 from moec.backends.cuda.launch import Binary, Launch
 from moec.backends.cuda.program import GpuProgram, Step
-from moec.backends.cuda.triton.build import build_all
 from moec.backends.cuda.triton.emit import emit
 from moec.backends.cuda.tvm.source import source_of
 from moec.errors import TargetError
@@ -25,15 +26,15 @@ class Executable:
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
         self.program, self.target, self.tf32 = program, target, tf32
         self.buffers = Buffers.of(program)
-        emitted = [source_of(one, target) if one.tiling.tvm else emit(one, tf32) for one in program.kernels]
+        emitted = [source_of(one, target) if one.tiling.tvm else emit(one, target, tf32) for one in program.kernels]
         self.sources = [source for source, _ in emitted]
         self.operands = [operands for _, operands in emitted]
 
     def build(self) -> None:
         self.binaries()
 
-    def binaries(self, audit: bool = False) -> list[Binary]:
-        binaries = build_all(self.sources, audit)
+    def binaries(self) -> list[Binary]:
+        binaries = build_all(self.sources)
         for number, binary in enumerate(binaries):
             if binary.shared > self.target.shared_bytes:
                 # What an epilogue needs beside the pipeline's buffers depends on layouts that a schedule never saw.
@@ -43,8 +44,8 @@ class Executable:
                     raise TargetError(f"{binary.name} needs {binary.shared} bytes of shared memory, and {has}")
                 kernel = self.program.kernels[number]
                 shallower = replace(kernel, tiling=replace(kernel.tiling, stages=source.stages - 1))
-                self.sources[number] = emit(shallower, self.tf32)[0]
-                return self.binaries(audit)
+                self.sources[number] = emit(shallower, self.target, self.tf32)[0]
+                return self.binaries()
         return binaries
 
     def built(self) -> GpuProgram:
@@ -63,8 +64,8 @@ class Executable:
 
     def report(self, tokens: int) -> list[KernelReport]:
         reports = []
-        for launch, binary in zip(self.launches(tokens)[0], self.binaries(audit=True), strict=True):
-            audit = binary.audit
+        binaries = self.binaries()
+        for launch, binary, audit in zip(self.launches(tokens)[0], binaries, audit_all(binaries), strict=True):
             facts = {
                 "backend": binary.backend,
                 "warps": launch.source.warps,

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from moec.ir.dtype import DType
 
-if TYPE_CHECKING:
-    from moec.backends.cuda.audit import Audit
-
 WARP_THREADS = 32
+TENSOR_MAP_BYTES = 128
 SCRATCH_POINTERS = 2  # Triton appends these to every kernel, for device-made descriptors and for its profiler
 
 
@@ -53,6 +51,7 @@ class Source:
     registers: int | None = None  # the most that a thread may have
     backend: str = "triton"
     shared: int = 0  # bytes of dynamic shared memory, where the source lays it out itself
+    capability: int = 90  # of the GPUs that it is for: 90 is sm_90a
 
 
 @dataclass(frozen=True)
@@ -82,13 +81,12 @@ class Binary:
     backend: str = "triton"
     ring: int = 0  # slots in a TVM kernel's ring of operands
     log: str = field(default="", repr=False)  # the assembler's warnings about a TVM kernel
+    vetted: bool = False  # it keeps the rules of `hazards`
 
     @property
-    def audit(self) -> Audit:
-        """Made on first use: disassembly takes half as long as the build, and a launch needs none."""
-        from moec.backends.cuda.audit import audit_binary
-
-        return audit_binary(self)
+    def suspect(self) -> bool:
+        """It is from before the rules, and has a wgmma whose A is in registers. Telling so takes no disassembler."""
+        return not self.vetted and bool(re.search(r"ttng\.warp_group_dot .*#ttg\.dot_op", self.ttgir))
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,8 @@ class TensorMap:
     """A strided view for TMA, in elements, outermost dimension first. Reads past `shape` give 0; writes are dropped.
 
     The view starts `start` elements into the region. That may be negative, and strides may overlap: only the
-    elements that a kernel really touches have to lie within the region.
+    elements that a kernel really touches have to lie within the region. But a load faults if the view's own start is
+    not mapped, so that has to lie within the tensor's storage.
     """
 
     region: Region

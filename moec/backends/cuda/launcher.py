@@ -11,6 +11,7 @@ from ctypes import byref, c_void_p
 from moec.backends.cuda import libcuda
 from moec.backends.cuda.launch import (
     SCRATCH_POINTERS,
+    TENSOR_MAP_BYTES,
     Binary,
     IntParam,
     Launch,
@@ -20,7 +21,7 @@ from moec.backends.cuda.launch import (
     TensorMap,
     TensorMapParam,
 )
-from moec.backends.cuda.libcuda import TENSOR_MAP_BYTES, LaunchAttribute, LaunchConfig
+from moec.backends.cuda.libcuda import LaunchAttribute, LaunchConfig
 from moec.errors import TargetError
 
 ADDRESSES_KEPT = 512  # encodings kept for each tensor map: all of a model's layers may share one launcher

@@ -8,16 +8,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from moec.backends.cuda.launch import TENSOR_MAP_BYTES, Binary, MapFormat
 from moec.errors import TargetError
-
-if TYPE_CHECKING:
-    from moec.backends.cuda.launch import Binary, MapFormat
 
 LIBRARY = "libcuda.so.1"  # read whenever a device is opened, so that a test can name a mock
 
-TENSOR_MAP_BYTES = 128
 DEFAULT_SHARED_BYTES = 48 * 1024  # a kernel has to opt in to more
 
 DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
@@ -117,6 +114,8 @@ class Device:
             return self._functions[binary.cubin]
 
     def _load(self, binary: Binary) -> c_void_p:
+        if binary.suspect:
+            raise TargetError(f"{binary.name} has not passed the checks of its machine code, so it is not loaded")
         if binary.shared > self.max_shared:
             raise TargetError(
                 f"{binary.name} needs {binary.shared} bytes of shared memory, and the device has {self.max_shared}"

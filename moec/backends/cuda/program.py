@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING
 
 from moec.backends.base import Runner
 from moec.backends.buffers import Buffers
+from moec.backends.cuda.build import vetted
 from moec.backends.cuda.launch import Argument, Binary, Launch, Region, Source, TensorMap
 from moec.backends.cuda.launcher import Launcher
+from moec.backends.cuda.params import Operand
+from moec.errors import TargetError
 from moec.ir.expr import Expr, evaluate
 from moec.ir.kernel import TOKENS, Buffer
-from moec.ir.tile import Window
 
 if TYPE_CHECKING:
     import torch
 
+_MARGIN_ALIGNMENT = 256  # as the buffers after it have
 SEED = 0  # moves every simulation to other orders and timings
-
-Operand = Buffer | tuple[Buffer, Window] | None  # what a parameter stands for; None is the token count
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,7 @@ class GpuProgram:
     binaries: tuple[Binary, ...] = ()  # one for each step; a simulation needs none
 
     def launches(self, tokens: int) -> tuple[list[Launch], int]:
-        places, scratch_bytes = self.buffers.place(tokens)
-        regions = {buffer: Region(place.slot, place.offset, place.size) for buffer, place in places.items()}
+        regions, scratch_bytes = self._regions(tokens)
 
         def argument(operand: Operand) -> Argument:
             if operand is None:
@@ -56,9 +56,26 @@ class GpuProgram:
         ]
         return launches, scratch_bytes
 
+    def _regions(self, tokens: int) -> tuple[dict[Buffer, Region], int]:
+        """A ragged window starts before its buffer, so the scratch begins with a margin that holds every such start."""
+        places, scratch_bytes = self.buffers.place(tokens)
+        windows = [operand for step in self.steps for operand in step.operands if isinstance(operand, tuple)]
+        starts = [places[one].offset + view.start * one.dtype.size for one, view in windows if one.kind == "scratch"]
+        margin = -(min([0, *starts]) // _MARGIN_ALIGNMENT) * _MARGIN_ALIGNMENT
+        if early := [buffer.name for buffer, window in windows if buffer.kind == "input" and window.start < 0]:
+            raise TargetError(f"a kernel's view of `{early[0]}` starts before it; export the bundle again")
+        regions = {
+            buffer: Region(place.slot, place.offset + (margin if buffer.kind == "scratch" else 0), place.size)
+            for buffer, place in places.items()
+        }
+        return regions, margin + scratch_bytes
+
     def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
         launches, scratch_bytes = self.launches(tokens)
-        return _simulated(launches) if simulate else _launched(launches, self.binaries, device), scratch_bytes
+        if simulate:
+            return _simulated(launches), scratch_bytes
+        binaries = [vetted(step.source, binary) for step, binary in zip(self.steps, self.binaries, strict=True)]
+        return _launched(launches, binaries, device), scratch_bytes
 
 
 def _launched(launches: list[Launch], binaries: Sequence[Binary], device: torch.device) -> Runner:

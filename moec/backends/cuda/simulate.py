@@ -127,4 +127,5 @@ def _buffer(param: PointerParam | TensorMapParam, region: Region, tensors: Seque
     address = tensor.data_ptr() + region.offset
     if region.size and not 0 <= address - storage.data_ptr() <= storage.nbytes() - region.size:
         raise SimulationError(f"{param.name}'s {region} is outside its tensor's storage of {storage.nbytes()} bytes")
-    return Buffer(param.name, address, region.size, param.dtype.size)
+    whole = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    return Buffer(param.name, address, region.size, param.dtype.size, whole)

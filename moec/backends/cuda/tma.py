@@ -149,6 +149,8 @@ def as_box(load: Expr, depth: Lane | None) -> Box | None:
     if sides[0].stop is not None and sides[0].span:
         # Rows that end inside the buffer: slide the box along a second view of the same rows, until the ones to
         # drop hang over that view's edge.
+        if depth is not None and load.buffer.kind != "scratch":
+            return None  # the view starts before the buffer, which a load may do only within the scratch's margin
         rows = sides[0]
         kept = maximum(minimum(sides[0].stop - rows.corner, rows.length), 0)
         start = -rows.length * rows.stride

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from moec.backends.cuda.audit import disassemble
-from moec.backends.cuda.launch import IntParam
+from moec.backends.cuda.audit import audit, audit_all
+from moec.backends.cuda.build import build, build_all
+from moec.backends.cuda.launch import IntParam, MapFormat
+from moec.backends.cuda.sass import disassemble
 from moec.backends.cuda.triton import build as builder
-from moec.backends.cuda.triton.build import MapFormat, build, build_all
 from moec.errors import TargetError
 from tests.support import ROOT
 from tests.support.small_kernels import ADD_ONE, gemm, kernel, pointer
@@ -17,8 +18,9 @@ from tests.support.small_kernels import ADD_ONE, gemm, kernel, pointer
 BUILD_AND_REPORT = """
 import sys
 from tests.support.small_kernels import ADD_ONE
-from moec.backends.cuda.triton.build import build
-print(build(ADD_ONE).audit.registers > 0, "triton" in sys.modules, "torch" in sys.modules)
+from moec.backends.cuda.audit import audit
+from moec.backends.cuda.build import build
+print(audit(build(ADD_ONE)).registers > 0, "triton" in sys.modules, "torch" in sys.modules)
 """
 
 
@@ -28,12 +30,12 @@ def test_binary_describes_its_launch():
     assert binary.shared >= 3 * 2 * 128 * 64 * 2
     assert binary.maps == (MapFormat(9, 2, 3, (128, 64)), MapFormat(9, 2, 3, (1, 128, 64)))
     assert binary.param_bytes == (8, 128, 4, 4, 8, 8, 4, 128, 4, 4, 4, 8, 8, 8, 8, 8, 8)
-    assert "sm_90a" in disassemble(binary) and "warp_group_dot" in binary.ttgir
+    assert "sm_90a" in disassemble(binary.cubin) and "warp_group_dot" in binary.ttgir
 
 
 def test_build_all_keeps_order_and_tells_options_apart():
     wide = dataclasses.replace(ADD_ONE, warps=8)
-    binaries = build_all([wide, ADD_ONE, wide], audit=True)
+    binaries = build_all([wide, ADD_ONE, wide])
     assert [binary.threads for binary in binaries] == [256, 128, 256]
     assert binaries[0] is binaries[2] is build(wide)
 
@@ -79,11 +81,11 @@ def test_unexpected_parameter_list_is_refused(monkeypatch):
 
 
 def test_audit_of_a_good_kernel():
-    audit = build(gemm(128, 256, warps=8)).audit
-    assert audit.matrix_instructions == ("HGMMA.64x256x16.F32.BF16",)
-    assert audit.tma_loads and audit.tma_stores and audit.async_copies
-    assert audit.pipelined and not audit.spills and 128 < audit.registers < 256
-    assert 1 < audit.instructions_per_matrix < 50  # the epilogue would add some 90
+    found = audit(build(gemm(128, 256, warps=8)))
+    assert found.matrix_instructions == ("HGMMA.64x256x16.F32.BF16",)
+    assert found.tma_loads and found.tma_stores and found.async_copies
+    assert found.pipelined and not found.spills and 128 < found.registers < 256
+    assert 1 < found.instructions_per_matrix < 50  # the epilogue would add some 90
 
 
 @pytest.mark.parametrize(
@@ -99,8 +101,8 @@ def test_audit_of_a_good_kernel():
     ],
 )
 def test_pipelining(source, buffers, full_waits, pipelined):
-    audit = build(source).audit
-    assert (audit.buffers, audit.full_waits, audit.pipelined) == (buffers, full_waits, pipelined)
+    found = audit(build(source))
+    assert (found.buffers, found.full_waits, found.pipelined) == (buffers, full_waits, pipelined)
 
 
 @pytest.mark.parametrize("position", [0, 1])
@@ -108,10 +110,10 @@ def test_one_serialised_loop_of_two_is_not_pipelined(position):
     parts = gemm(loops=2, step="STEP").text.split("STEP")
     steps = ["total *= 0.5", ""] if position == 0 else ["", "total *= 0.5"]
     text = parts[0] + steps[0] + parts[1] + steps[1] + parts[2]
-    assert not build(dataclasses.replace(gemm(), text=text)).audit.pipelined
+    assert not audit(build(dataclasses.replace(gemm(), text=text))).pipelined
 
 
 def test_audit_sees_spills_and_the_slow_matrix_path():
-    spilling, narrow = (binary.audit for binary in build_all([gemm(128, 256, warps=4), gemm(16, 128)], audit=True))
+    spilling, narrow = audit_all(build_all([gemm(128, 256, warps=4), gemm(16, 128)]))
     assert spilling.spills and spilling.stack > 32
     assert narrow.matrix_instructions == ("HMMA.16816.F32.BF16",)

@@ -11,6 +11,8 @@ import pytest
 
 import moec
 from bench.standard import CASES
+from moec.backends.cuda.audit import audit
+from moec.backends.cuda.build import build
 from moec.backends.cuda.launcher import Launcher
 from moec.backends.cuda.triton import build as triton_build
 from moec.backends.cuda.triton.frontend import LANGUAGE_LOCK
@@ -52,10 +54,10 @@ def source_of(plan, kernel):
 
 
 def assert_specialised(binary):
-    audit = binary.audit
-    assert all(name.startswith("HGMMA") for name in audit.matrix_instructions) and audit.matrix_instructions
-    assert audit.tma_loads and audit.tma_stores and audit.register_moves == 2
-    assert audit.pipelined and audit.stack == 0 and binary.log == ""
+    found = audit(binary)
+    assert all(name.startswith("HGMMA") for name in found.matrix_instructions) and found.matrix_instructions
+    assert found.tma_loads and found.tma_stores and found.register_moves == 2
+    assert found.pipelined and found.stack == 0 and binary.log == ""
 
 
 @pytest.mark.parametrize(("spec", "tokens"), PREFILL if EVERYTHING else PREFILL[:1])
@@ -63,24 +65,24 @@ def test_prefill_compiles_to_a_specialised_pipeline(spec, tokens):
     binaries = {binary.name: binary for binary in planned(spec, tokens).executable.binaries()}
     assert_specialised(binaries["moec_up"])
     assert_specialised(binaries["moec_down"])
-    assert binaries["moec_up"].audit.async_copies
-    assert not EVERYTHING or not any(binary.audit.spills or binary.log for binary in binaries.values())
+    assert audit(binaries["moec_up"]).async_copies
+    assert not EVERYTHING or not any(audit(binary).spills or binary.log for binary in binaries.values())
 
 
 def test_pingpong_compiles_likewise():
     schedule = planned().schedule.with_tiling("up", cols=64, stages=6, pingpong=True)
-    assert_specialised(triton_build.build(source_of(planned(schedule=schedule), "up")))
+    assert_specialised(build(source_of(planned(schedule=schedule), "up")))
 
 
 def test_the_assemblers_warning_of_a_stalled_product_is_kept():
     source = source_of(planned(), "down")
     touched = source.text.replace("ptx::wgmma_commit();", "product_ptr[0] += 1.0f; ptx::wgmma_commit();")
-    assert "is injected" in triton_build.build(replace(source, text=touched)).log
+    assert "is injected" in build(replace(source, text=touched)).log
 
 
 def test_a_kernel_that_would_wait_for_registers_for_ever_is_refused():
     with pytest.raises(TargetError, match="moec_down has to start with 176 registers"):
-        nvrtc.build(replace(source_of(planned(), "down"), registers=176))
+        build(replace(source_of(planned(), "down"), registers=176))
 
 
 def test_a_ring_that_cannot_fit_is_refused():
@@ -96,7 +98,7 @@ def test_descriptors_and_swizzles_are_tritons_for_the_same_tiles(depth, transpos
         source_of(planned(backend=backend, schedule=schedule, transposed=transposed), "down")
         for backend in ("tvm", "triton")
     )
-    ptx = triton_build._run_stages(theirs)[0]["ptx"]
+    ptx = triton_build.lower(theirs)[2]
     # Triton adds each descriptor's fields and offset to the tile's address as one constant.
     constants = re.findall(r"(?:or\.b64|add\.s64)\s.*, (-?\d{19});", ptx)
     found = re.findall(r"descriptor<(\d+), (\d+), (\d)>\(\w+, (\d+)\)", ours.text)
@@ -106,7 +108,7 @@ def test_descriptors_and_swizzles_are_tritons_for_the_same_tiles(depth, transpos
     assert len(words) == depth // 16 and words <= {int(constant) % 2**64 for constant in constants}
     assert f"<0, {int(transposed)}>" in ours.text and re.search(rf"1, 1, 0, {int(transposed)};", ptx)
     own_maps = [nvrtc.map_format(param) for param in ours.params if hasattr(param, "box")]
-    assert set(own_maps) == set(triton_build.build(theirs).maps)
+    assert set(own_maps) == set(build(theirs).maps)
 
 
 def test_accumulators_lie_where_triton_says():

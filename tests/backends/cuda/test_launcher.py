@@ -10,9 +10,9 @@ import pytest
 
 from moec.backends.cuda import launcher as cuda
 from moec.backends.cuda import libcuda
+from moec.backends.cuda.build import build, build_all
 from moec.backends.cuda.launch import IntParam, Launch, PointerParam, Region, TensorMap, TensorMapParam
 from moec.backends.cuda.launcher import Launcher
-from moec.backends.cuda.triton.build import build, build_all
 from moec.backends.cuda.triton.frontend import load_kernel
 from moec.errors import TargetError
 from moec.ir.dtype import F16, F32, I32

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from moec.backends.cuda.build import build
 from moec.backends.cuda.launch import IntParam, Launch, Region, TensorMap, TensorMapParam
 from moec.backends.cuda.simulate import simulate
 from moec.backends.cuda.triton import shortcuts
-from moec.backends.cuda.triton.build import build
 from moec.errors import SimulationError
 from moec.ir.dtype import BF16, F32, DType
 from tests.support.small_kernels import ADD_ONE, gemm, gemm_launch, kernel, pointer, whole
@@ -251,7 +251,8 @@ def test_tensor_map_reads_zero_past_its_shape():
         ("m.store([-1, 0], tl.zeros((4, 8), tl.float32))", {}, "0 or more"),
         ("m.store([0, 0], tl.zeros((4, 8), tl.float32))", {"shape": (6, 7)}, "to clip a store"),
         ("m.load([4, 0])", {"shape": (7, 8)}, r"reads m\[48\], outside"),
-        ("m.load([0, 0])", {"start": -8}, r"reads m\[-8\], outside"),
+        ("m.load([1, 0])", {"start": -8}, "a load's base to lie within its storage"),
+        ("m.store([0, 0], tl.zeros((4, 8), tl.float32))", {"start": -8}, r"writes m\[-8\], outside"),
         ("m.store([0, 0], tl.zeros((4, 8), tl.float32))\ntl.debug_barrier()\nm.load([0, 0])", {}, "does not order TMA"),
     ],
 )

@@ -23,8 +23,9 @@ class UnwatchedReadError(Exception):
 class Buffer:
     """The region behind one parameter, as unsigned integers of the element's width."""
 
-    def __init__(self, name: str, address: int, size: int, width: int) -> None:
+    def __init__(self, name: str, address: int, size: int, width: int, storage: Extent) -> None:
         self.name, self.address, self.width = name, address, width
+        self.storage = storage  # the allocation that holds it
         self.extent = (address, address + size)
         memory: Any = (ctypes.c_char * size).from_address(address) if size else bytearray()
         self.bits = np.frombuffer(memory, f"u{width}", size // width)

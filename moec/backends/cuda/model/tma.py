@@ -30,9 +30,12 @@ class Descriptor:
         )
         self._require(all(side.bit_count() == 1 for side in self.box), "a box whose sides are powers of two")
         self._require(self.box[-1] * width >= ALIGNMENT, "a box at least 16 bytes wide")
+        first, end = buffer.storage
+        self.loadable = first <= buffer.address + view.start * width < end  # a load faults if its base is not mapped
         self._offsets = np.tensordot(np.array(view.strides), np.indices(self.box), axes=1)
 
     def load(self, memory: Memory, corner: Sequence[int]) -> np.ndarray:
+        self._require(self.loadable, "a load's base to lie within its storage", corner)
         tile = np.zeros(self.box, self.buffer.bits.dtype)
         inside, origin = self._clip(corner)
         part = tile[inside]

@@ -1,22 +1,19 @@
-"""Builds generated Triton source into sm_90a cubins, with no GPU and no C compiler."""
+"""Compiles generated Triton source into cubins, with no GPU and no C compiler. Only a compile imports Triton."""
 
 from __future__ import annotations
 
-import base64
 import functools
-import json
 import os
 import re
-import zlib
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from moec.backends.base import compiler_release
-from moec.backends.cache import cached
 from moec.backends.cuda.launch import (
     SCRATCH_POINTERS,
+    TENSOR_MAP_BYTES,
     WARP_THREADS,
     Binary,
     IntParam,
@@ -26,138 +23,82 @@ from moec.backends.cuda.launch import (
     Source,
     TensorMapParam,
 )
-from moec.backends.cuda.libcuda import TENSOR_MAP_BYTES
+from moec.backends.cuda.triton import mend
 from moec.backends.cuda.triton.frontend import LANGUAGE_LOCK, TYPE_NAMES, load_kernel
-from moec.backends.cuda.tvm import build as nvrtc
 from moec.errors import TargetError
+
+if TYPE_CHECKING:
+    from moec.backends.cuda.triton.internals import Compilation
 
 # Triton reports element types in the device's numbering, which differs from CUtensorMapDataType for these.
 _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
-
-_built: dict[Source, Binary] = {}
-
-
-def build(source: Source) -> Binary:
-    """Compile `source`, unless this process or the disk cache has it. Only a compile imports Triton."""
-    if source not in _built and source.backend == "tvm":
-        _built.setdefault(source, nvrtc.build(source))
-    elif source not in _built:
-        entry = cached("triton", f"{_toolchain()}\n{source!r}", lambda: _encode(_compile(source)))
-        _built.setdefault(source, _decode(entry))
-    return _built[source]
-
-
-def build_all(sources: Sequence[Source], audit: bool = False) -> list[Binary]:
-    """Build in parallel. With `audit`, each binary's audit is made in parallel too."""
-
-    def prepare(source: Source) -> object:
-        return build(source).audit if audit else build(source)
-
-    if wanted := [source for source in dict.fromkeys(sources) if audit or source not in _built]:
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(prepare, wanted))
-    return [build(source) for source in sources]
+# A kernel with none of these has nothing that the rules for machine code look at.
+_HAZARDOUS = re.compile(r"wgmma\.|tcgen05\.|cp\.async\.bulk|[su]16x2|ld\.global\S*\.nc")
 
 
 @functools.cache
-def _toolchain() -> str:
+def toolchain() -> str:
     """Everything but the source that decides what a build gives."""
     settings = sorted(item for item in os.environ.items() if re.fullmatch(r"TRITON_\w+(?<!_DIR)(?<!_HOME)", item[0]))
-    return f"{compiler_release('triton')}\n{settings}\n{Path(__file__).read_text()}"
+    code = (Path(__file__).with_stem(name).read_text("utf-8") for name in ("build", "mend", "internals"))
+    return "\n".join((compiler_release("triton"), str(settings), *code))
 
 
-def _encode(fields: dict[str, Any]) -> bytes:
-    return zlib.compress(json.dumps(fields | {"cubin": base64.b64encode(fields["cubin"]).decode()}).encode(), 1)
-
-
-def _decode(entry: bytes) -> Binary:
-    fields = json.loads(zlib.decompress(entry))
-    fields["cubin"] = base64.b64decode(fields["cubin"])
-    fields["maps"] = tuple(MapFormat(kind, size, swizzle, tuple(box)) for kind, size, swizzle, box in fields["maps"])
-    fields["param_bytes"] = tuple(fields["param_bytes"])
-    return Binary(**fields)
-
-
-def _compile(source: Source) -> dict[str, Any]:
-    """The fields of the source's `Binary`."""
-    try:
-        stages, metadata = _run_stages(source)
-    except Exception as error:
-        raise TargetError(f"Triton cannot build {source.name}: {_root_cause(error)}") from error
-    if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
+def candidates(source: Source) -> Iterator[Binary]:
+    """Binaries of the source, the fastest first. Each is assembled only if the one before it is turned down."""
+    with _reporting(source):
+        compilation, ttgir, ptx = lower(source)
+    if compilation.needs_scratch:
         raise TargetError(f"{source.name} needs Triton's scratch memory, which moec's launcher does not provide")
-    maps = [
-        (_HOST_ELEMENT_TYPES.get(m["elem_type"], m["elem_type"]), m["elem_size"], m["swizzle"], m["block_size"])
-        for m in metadata["tensordesc_meta"] or ()
-    ]
+    maps = tuple(MapFormat(_HOST_ELEMENT_TYPES.get(kind, kind), *rest) for kind, *rest in compilation.tensor_maps)  # type: ignore[arg-type]
     expected = [size for param in source.params for size in _param_bytes(param)] + [8] * SCRATCH_POINTERS
-    found = _ptx_param_bytes(stages["ptx"])
+    found = _ptx_param_bytes(ptx)
     if found != expected or len(maps) != sum(isinstance(param, TensorMapParam) for param in source.params):
         raise TargetError(f"Triton gave {source.name} parameters of {found} bytes, but moec passes {expected}")
-    return {
-        "name": metadata["name"],
-        "cubin": stages["cubin"],
-        "shared": metadata["shared"],
-        "threads": metadata["num_warps"] * WARP_THREADS,
-        "maps": maps,
-        "param_bytes": found,
-        "ttgir": stages["ttgir"],
-    }
+    shared, threads = compilation.shared_bytes, compilation.warps * WARP_THREADS
+    harmless = not _HAZARDOUS.search(ptx)
+    for variant in mend.variants(ptx):
+        with _reporting(source):
+            cubin = compilation.assemble(variant)
+        yield Binary(source.name, cubin, shared, threads, maps, tuple(found), ttgir, vetted=harmless)
 
 
-def _run_stages(source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each stage's output, and Triton's metadata.
-
-    `triton.compile` runs the same stages, but first spends a second on hashing its own library, and then stores
-    every stage in a cache of its own, which has to be writable.
-    """
+def lower(source: Source) -> tuple[Compilation, str, str]:
+    """With the TTGIR and the PTX. Source locations name this machine's folders, which a bundle must not give away."""
     with LANGUAGE_LOCK:
-        from triton._C.libtriton import ir
-        from triton.backends.compiler import GPUTarget
-        from triton.compiler import ASTSource, make_backend
+        from moec.backends.cuda.triton.internals import Compilation
 
-        target = GPUTarget("cuda", 90, WARP_THREADS)
-        backend = make_backend(target)
-        options = backend.parse_options(
-            {
-                "num_warps": source.warps,
-                "num_stages": source.stages,
-                "maxnreg": source.registers,
-                "launch_pdl": source.dependent,
-                "enable_fp_fusion": True,  # the default differs between releases
-                "sanitize_overflow": False,  # these checks are dropped later anyway, outside debug builds
-            }
-        )
-        aligned = [i for i, param in enumerate(source.params) if isinstance(param, PointerParam) and param.aligned]
-        program = ASTSource(
+        compilation = Compilation(
             load_kernel(source),
             {param.name: _type_name(param) for param in source.params},
-            attrs={(i,): [["tt.divisibility", 16]] for i in aligned},
+            [i for i, param in enumerate(source.params) if isinstance(param, PointerParam) and param.aligned],
+            source.capability,
+            num_warps=source.warps,
+            num_stages=source.stages,
+            maxnreg=source.registers,
+            launch_pdl=source.dependent,
+            enable_fp_fusion=True,  # the default differs between releases
+            sanitize_overflow=False,  # these checks are dropped later anyway, outside debug builds
         )
-        context = ir.context()
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        codegen = backend.get_codegen_implementation(options)
-        module = program.make_ir(target, options, codegen, backend.get_module_map(), context)
-
-    stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, program.language)
-    metadata = {"target": target, **vars(options)}
-    outputs = {}
-    for name, stage in stages.items():
-        module = stage(module, metadata)
-        # Source locations name this machine's folders, which a bundle must not give away.
-        if name == "ptx":
-            module = re.sub(r'(\.file\s+\d+ ")[^"\n]*/', r"\1", module)
-        outputs[name] = re.sub(r"(?m)^#loc.*\n| loc\(#loc\d*\)", "", str(module)) if name == "ttgir" else module
-    return outputs, metadata
+    ttgir, ptx = compilation.lower()
+    ttgir = re.sub(r"(?m)^#loc.*\n| loc\(#loc\d*\)", "", ttgir)
+    return compilation, ttgir, re.sub(r'(\.file\s+\d+ ")[^"\n]*/', r"\1", ptx)
 
 
-def _root_cause(error: BaseException) -> str:
-    """One line. Triton's own message quotes the kernel up to the fault, and ends with what went wrong."""
-    while error.__cause__:
-        error = error.__cause__
-    return " ".join((getattr(error, "error_message", None) or f"{type(error).__name__}: {error}").split())
+@contextmanager
+def _reporting(source: Source) -> Iterator[None]:
+    """Turn whatever Triton raises into one line."""
+    with LANGUAGE_LOCK:
+        from moec.backends.cuda.triton.internals import error_text
+
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        text = error_text(cause) or f"{type(cause).__name__}: {cause}"
+        raise TargetError(f"Triton cannot build {source.name}: {' '.join(text.split())}") from error
 
 
 def _type_name(param: Param) -> str:

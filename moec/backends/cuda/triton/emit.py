@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moec.backends.cuda.launch import IntParam, Param, PointerParam, Source, TensorMapParam
-from moec.backends.cuda.program import Operand
+from moec.backends.cuda.launch import Source
+from moec.backends.cuda.params import Operand, Params
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F8, F32, DType
-from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, unique, walk
-from moec.ir.kernel import TOKENS, Access, Store, identity
+from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, walk
+from moec.ir.kernel import Access, Store, identity
+from moec.ir.target import Target
 from moec.ir.tile import Lane, lanes
 
 _INFIX = {
@@ -68,7 +69,7 @@ def _type(dtype: DType) -> str:
     return f"tl.{ {BOOL: 'int1', F8: 'float8e4nv'}.get(dtype, dtype.name) }"
 
 
-def emit(kernel: t.TileKernel, tf32: bool = False) -> tuple[Source, list[Operand]]:
+def emit(kernel: t.TileKernel, target: Target, tf32: bool = False) -> tuple[Source, list[Operand]]:
     """The kernel's source, and what to pass for each of its parameters."""
     emitter = _Emitter(kernel, "tf32" if tf32 else "ieee")
     used = {var for expr in t.exprs(kernel.body) for var in expr.free}
@@ -76,12 +77,10 @@ def emit(kernel: t.TileKernel, tf32: bool = False) -> tuple[Source, list[Operand
         if var in used:
             emitter.line(f"{var.name} = tl.{call}(0)")
     emitter.body(kernel.body)
-    if TOKENS in used:
-        emitter.params[None] = IntParam(TOKENS.name)
     name, body = f"moec_{kernel.name}", "\n".join(emitter.lines)
     imports = "import triton\nimport triton.language as tl\n"
     imports += "from triton.language.extra import libdevice\n" if "libdevice." in body else ""
-    params = tuple(emitter.params.values())
+    params = emitter.params.close(kernel)
     text = f"{imports}\n\n@triton.jit\ndef {name}({', '.join(param.name for param in params)}):\n{body}\n"
     tiling = kernel.tiling
     # Left alone, the assembler may take more registers than the resident blocks can have. In a kernel of several
@@ -89,7 +88,9 @@ def emit(kernel: t.TileKernel, tf32: bool = False) -> tuple[Source, list[Operand
     share = min(255, 65536 // (32 * tiling.warps * max(1, tiling.resident)) // 8 * 8)
     chained = t.Sync("barrier") in t.statements(kernel.body)
     registers = max(32, share) if chained or (tiling.resident > 1 and share < 255) else None
-    return Source(name, text, params, tiling.warps, tiling.stages, kernel.dependent, registers), list(emitter.params)
+    major, minor = target.capability
+    options = tiling.warps, tiling.stages, kernel.dependent, registers
+    return Source(name, text, params, *options, capability=10 * major + minor), list(emitter.params)
 
 
 class _Emitter:
@@ -97,7 +98,7 @@ class _Emitter:
         self.kernel, self.precision = kernel, precision
         self.lines: list[str] = []
         self.indent = 1
-        self.params: dict[Operand, Param] = {}
+        self.params = Params()
         self.named: dict[Expr, _Tensor] = {}
         self.splits: dict[tuple[Expr, Lane], _Tensor] = {}
 
@@ -186,20 +187,9 @@ class _Emitter:
         value = self.text(store.value, order)
         if isinstance(place, t.Box):
             block = _Tensor(self.filled(value, store.value, order), _apart(order)).arranged(place.spans)
-            self.line(f"{self.param(place)}.store({self.corner(place)}, {block})")
+            self.line(f"{self.params.of(place).name}.store({self.corner(place)}, {block})")
         else:
             self.line(f"tl.store({self.pointer(place, order)}, {value}{self.mask(place, order)})")
-
-    def param(self, access: Access | t.Pointer) -> str:
-        buffer = access.buffer
-        key: Operand = (buffer, access.window) if isinstance(access, t.Box) else buffer
-        if key not in self.params:
-            taken = {param.name for param in self.params.values()}
-            if isinstance(access, t.Box):
-                self.params[key] = TensorMapParam(unique(f"{buffer.name}_map", taken), buffer.dtype, access.window.box)
-            else:
-                self.params[key] = PointerParam(unique(f"{buffer.name}_ptr", taken), buffer.dtype, buffer.aligned)
-        return self.params[key].name
 
     def corner(self, box: t.Box) -> str:
         return f"[{', '.join(self.text(arg, ()) for arg in box.args)}]"
@@ -228,7 +218,7 @@ class _Emitter:
                 other = ", other=0.0" if value.dtype == F8 else ", other=0"
                 text = f"tl.load({self.pointer(value, order)}{self.mask(value, order, other)})"
             case t.Box():
-                return _Tensor(f"{self.param(value)}.load({self.corner(value)})", value.spans)
+                return _Tensor(f"{self.params.of(value).name}.load({self.corner(value)})", value.spans)
             case t.Dot():
                 return self.dot(value, "")
             case t.Across():
@@ -309,7 +299,9 @@ class _Emitter:
 
     def compute(self, value: Expr, order: tuple[Lane, ...]) -> str:
         if isinstance(value, t.Pointer):
-            return self.param(value) + ("" if value.args[0] is ZERO else f" + {self.operand(value.args[0], order)}")
+            return self.params.of(value).name + (
+                "" if value.args[0] is ZERO else f" + {self.operand(value.args[0], order)}"
+            )
         op = value.op if isinstance(value, Call) else "lt"
         spell = self.operand if op in (*_INFIX, "neg", "not") else self.text
         args = [spell(arg, order) for arg in value.args]

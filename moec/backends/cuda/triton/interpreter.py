@@ -17,18 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton._C.libtriton import ir
 from triton.language.extra import cuda, libdevice
-from triton.language.semantic import TritonSemantic
-from triton.runtime import JITFunction
-from triton.runtime import interpreter as stock
-from triton.runtime.interpreter import TensorHandle
 
 from moec.backends.cuda.launch import Source
 from moec.backends.cuda.model.memory import Buffer, Memory
 from moec.backends.cuda.model.tma import Descriptor
-from moec.backends.cuda.triton import shortcuts
+from moec.backends.cuda.triton import internals, shortcuts
 from moec.backends.cuda.triton.frontend import TYPE_NAMES, load_kernel
+from moec.backends.cuda.triton.internals import JITFunction, TensorHandle
 from moec.backends.cuda.triton.shortcuts import numpy_type, wrap
 from moec.errors import SimulationError
 from moec.ir.dtype import DType
@@ -70,7 +66,7 @@ def _bits(data: np.ndarray) -> np.ndarray:
     return data.view(f"u{data.itemsize}")
 
 
-class Builder(stock.InterpreterBuilder):
+class Builder(internals.InterpreterBuilder):
     """Trailing arguments that are ignored here are cache hints, whose number depends on Triton's version."""
 
     memory: Memory
@@ -88,7 +84,7 @@ class Builder(stock.InterpreterBuilder):
 
     def create_fp_to_fp(self, source: TensorHandle, dtype: tl.dtype, rounding: Any) -> TensorHandle:
         others = any(one.is_fp8() and not one.is_fp8e4nv() for one in (source.dtype, dtype.scalar))
-        if others or rounding == ir.ROUNDING_MODE.RTZ:
+        if others or rounding == internals.TOWARDS_ZERO:
             raise NotImplementedError("the simulator has no model of FP8 other than e4m3, or of rounding towards zero")
         return self.cast_impl(source, dtype)
 
@@ -110,7 +106,7 @@ class Builder(stock.InterpreterBuilder):
 
     def create_dot(self, a: TensorHandle, b: TensorHandle, total: TensorHandle, precision: Any, _: int) -> TensorHandle:
         left, right = (_widen(x).astype(np.float32, copy=False) if x.dtype.is_floating() else x.data for x in (a, b))
-        if a.dtype.is_fp32() and precision == ir.INPUT_PRECISION.TF32:  # tensor cores ignore the low 13 bits
+        if a.dtype.is_fp32() and precision == internals.TF32:  # tensor cores ignore the low 13 bits
             left, right = ((_bits(x) & 0xFFFFE000).view(np.float32) for x in (left, right))
         return TensorHandle(np.matmul(left, right, dtype=total.data.dtype) + total.data, total.dtype.scalar)
 
@@ -173,7 +169,7 @@ class Builder(stock.InterpreterBuilder):
 
 
 builder = Builder()
-_semantic = TritonSemantic(builder)
+_semantic = internals.TritonSemantic(builder)
 
 
 def _element_type(dtype: DType) -> tl.dtype:
@@ -210,7 +206,7 @@ def _reduce(value: Any, axis: Any, combine_fn: JITFunction, keep_dims: bool = Fa
     """Sums, maxima and minima that know bf16, and skip NaN without a warning."""
     op = _REDUCTIONS.get(combine_fn.__name__)
     if op is None:
-        return stock.ReduceOps(axis, combine_fn, keep_dims).apply(value)
+        return internals.ReduceOps(axis, combine_fn, keep_dims).apply(value)
     result = op.reduce(_widen(value.handle), axis=None if axis is None else int(axis), keepdims=bool(keep_dims))
     return wrap(_narrow(np.atleast_1d(result), value.dtype).data, value.dtype, block=result.ndim > 0)
 
@@ -228,19 +224,14 @@ def _elementwise(op: Callable) -> Callable[[tl.tensor], tl.tensor]:
 @functools.lru_cache(maxsize=1024)
 def load(source: Source) -> Callable[..., None]:
     """The kernel as a Python function that runs one block, inside `interpreting`."""
-    tree = ast.fix_missing_locations(stock.ASTTransformer().visit(ast.parse(source.text)))
+    tree = ast.fix_missing_locations(internals.ASTTransformer().visit(ast.parse(source.text)))
     return load_kernel(source, tree, interpreter_semantic=_semantic, range=_range).fn
 
 
 @contextmanager
 def interpreting() -> Iterator[None]:
     """Make `triton.language` compute with numpy, for the whole process. The caller holds the language lock."""
-    outer = stock._LangPatchScope()
-    outer.set_attr(stock, "interpreter_builder", builder)
-    outer.set_attr(stock, "interpreter_semantic", _semantic)
-    # Triton patches the language modules that a function can see; its own library functions use `core`.
-    scope = stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    try:
+    with internals.interpreted_by(builder, _semantic) as patch:
         for owner, name, value in [
             (JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs)),
             (JITFunction, "__get__", lambda self, value, _: self if value is None else MethodType(self, value)),
@@ -254,9 +245,6 @@ def interpreting() -> Iterator[None]:
             (cuda, "gdc_launch_dependents", lambda: builder.memory.release()),
             *shortcuts.patches(),
         ]:
-            scope.set_attr(owner, name, value)
+            patch(owner, name, value)
         with np.errstate(all="ignore"):
             yield
-    finally:
-        scope.restore()
-        outer.restore()

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime import interpreter as stock
 
-numpy_type = functools.cache(stock._get_np_dtype)
+from moec.backends.cuda.triton import internals
+
+numpy_type = functools.cache(internals.numpy_type)
 
 _INTEGERS = {"int32", "int64"}
 _NUMBERS = {*_INTEGERS, "fp32"}
@@ -54,7 +55,7 @@ def wrap(data: np.ndarray, dtype: tl.dtype, block: bool) -> tl.tensor:
     key = (dtype.name, data.shape if block else ())
     if key not in _templates:
         _templates[key] = vars(tl.tensor(None, tl.block_type(dtype, list(data.shape)) if block else dtype))
-    handle = object.__new__(stock.TensorHandle)
+    handle = object.__new__(internals.TensorHandle)
     handle.data, handle.dtype, handle.attr = data, dtype, {}
     tensor = object.__new__(tl.tensor)
     tensor.__dict__.update(_templates[key], handle=handle)
@@ -115,10 +116,10 @@ def _rearrange(op: Callable, value: Any, *numbers: Any) -> tl.tensor | None:
 def _cast(value: Any, dtype: Any, *options: Any) -> tl.tensor | None:
     if options or not _has_type(value, _CASTS) or dtype.name not in _CASTS or dtype.is_bool():
         return None
-    return wrap(stock.interpreter_builder.cast_impl(value.handle, dtype).data, dtype, _is_block(value))
+    return wrap(internals.current_builder().cast_impl(value.handle, dtype).data, dtype, _is_block(value))
 
 
-def _spread(value: Any, name: str, pointer: Any) -> stock.TensorHandle | None:
+def _spread(value: Any, name: str, pointer: Any) -> internals.TensorHandle | None:
     """A tensor of the type `name`, with one element for each pointer; None if it is anything else."""
     if not _has_type(value, {name}) or (_is_block(value) and not _is_block(pointer)):
         return None
@@ -126,7 +127,7 @@ def _spread(value: Any, name: str, pointer: Any) -> stock.TensorHandle | None:
     if data.shape == shape:
         return value.handle
     fits = data.size == 1 or (data.ndim == len(shape) and all(map(operator.le, data.shape, shape)))
-    return stock.TensorHandle(np.broadcast_to(data, shape), value.dtype) if fits else None
+    return internals.TensorHandle(np.broadcast_to(data, shape), value.dtype) if fits else None
 
 
 def _load(pointer: Any, mask: Any = None, other: Any = None) -> tl.tensor | None:
@@ -135,8 +136,8 @@ def _load(pointer: Any, mask: Any = None, other: Any = None) -> tl.tensor | None
     plain = other is None if mask is None else lanes is not None and type(other) in (int, float) and other == 0
     if not plain or dtype.is_bool():
         return None
-    zero = None if mask is None else stock.interpreter_builder.get_null_value(dtype)
-    loaded = stock.interpreter_builder.create_masked_load(pointer.handle, lanes, zero)
+    zero = None if mask is None else internals.current_builder().get_null_value(dtype)
+    loaded = internals.current_builder().create_masked_load(pointer.handle, lanes, zero)
     return wrap(loaded.data, dtype, _is_block(pointer))
 
 
@@ -146,7 +147,7 @@ def _store(pointer: Any, value: Any, mask: Any = None) -> bool | None:
     lanes = None if mask is None else _spread(mask, "int1", pointer)
     if values is None or (lanes is None and mask is not None) or dtype.is_bool():
         return None
-    stock.interpreter_builder.create_masked_store(pointer.handle, values, lanes)
+    internals.current_builder().create_masked_store(pointer.handle, values, lanes)
     return True
 
 

@@ -11,7 +11,7 @@ from functools import reduce
 
 from tvm import tirx
 
-from moec.backends.cuda.program import Operand
+from moec.backends.cuda.params import Operand
 from moec.backends.cuda.tvm.code import (
     CudaCode,
     address,

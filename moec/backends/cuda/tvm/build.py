@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import json
 import re
 import sys
+from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
 from moec.backends.base import compiler_release
-from moec.backends.cache import cached
-from moec.backends.cuda.launch import WARP_THREADS, Binary, IntParam, MapFormat, Source, TensorMapParam
-from moec.backends.cuda.libcuda import TENSOR_MAP_BYTES
+from moec.backends.cuda.launch import (
+    TENSOR_MAP_BYTES,
+    WARP_THREADS,
+    Binary,
+    IntParam,
+    MapFormat,
+    Source,
+    TensorMapParam,
+)
 from moec.errors import TargetError
 from moec.ir.dtype import BF16, F16
 
@@ -28,10 +34,15 @@ def map_format(param: TensorMapParam) -> MapFormat:
     return MapFormat(_ELEMENT_TYPES[param.dtype], size, _SWIZZLES[param.box[-1] * size], param.box)
 
 
-def build(source: Source) -> Binary:
-    entry = cached("nvrtc", f"{nvrtc_version()}\n{_OPTIONS}\n{_headers()}\n{source.text}", lambda: _compile(source))
-    line, _, cubin = entry.partition(b"\n")
-    log = json.loads(line)
+@functools.cache
+def toolchain() -> str:
+    """Everything but the source that decides what a build gives."""
+    return f"{nvrtc_version()}\n{_headers()}\n{Path(__file__).read_text('utf-8')}"
+
+
+def candidates(source: Source) -> Iterator[Binary]:
+    """There is only one."""
+    log, cubin = _compile(source)
     used = re.search(r"Used (\d+) registers", log)
     if source.registers and (not used or int(used[1]) < source.registers):
         # Its consumers would wait for ever for registers that the block does not have.
@@ -40,7 +51,7 @@ def build(source: Source) -> Binary:
     sizes = tuple({IntParam: 4, TensorMapParam: TENSOR_MAP_BYTES}.get(type(param), 8) for param in source.params)
     warnings = "\n".join(re.findall(r"^ptxas.*(?:warning|\(C\d{4}\)).*$", log, re.MULTILINE))
     threads = source.warps * WARP_THREADS
-    return Binary(source.name, cubin, source.shared, threads, maps, sizes, "", "tvm", source.stages, warnings)
+    yield Binary(source.name, cubin, source.shared, threads, maps, sizes, "", "tvm", source.stages, warnings)
 
 
 @functools.cache
@@ -93,8 +104,8 @@ def _wgmma(dtype: str, columns: int) -> str:
     )
 
 
-def _compile(source: Source) -> bytes:
-    """A line that holds the log, and then the cubin."""
+def _compile(source: Source) -> tuple[str, bytes]:
+    """The log and the cubin."""
     nvrtc, program, headers = _nvrtc(), c_void_p(), _headers()
 
     def strings(*items: bytes) -> ctypes.Array:
@@ -116,6 +127,6 @@ def _compile(source: Source) -> bytes:
         if failed:
             cause = next((line for line in log.splitlines() if "error" in line or "fatal" in line), f"error {failed}")
             raise TargetError(f"NVRTC cannot build {source.name}: {cause}")
-        return json.dumps(log).encode() + b"\n" + fetch("CUBIN")
+        return log, fetch("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(byref(program))

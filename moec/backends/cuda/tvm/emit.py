@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.ir import PointerType
 
 from moec.backends.cuda.launch import IntParam, Param, TensorMapParam
-from moec.backends.cuda.program import Operand
+from moec.backends.cuda.params import Operand
 from moec.backends.cuda.tvm.blocks import Block
 from moec.backends.cuda.tvm.code import CudaCode, address, equals, int32, ptx, read
 from moec.backends.cuda.tvm.map_threads import COPY_BYTES

@@ -214,6 +214,7 @@ void set_registers(int count, bool more, int line) {
 }
 
 void tma_load(int into, const CUtensorMap* map, int full, const int* corner, int rank) {
+  if (!map->loadable) fail("TMA needs a load's base to lie within its storage");
   std::vector<Piece> box = pieces(into, *map, corner, rank, false);
   for (Piece piece : box) memset(shared(piece.address, CHUNK, CHUNK), 0xff, CHUNK);
   issue(here->loads.emplace_back(), [full, box = std::move(box)] {

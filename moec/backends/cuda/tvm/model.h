@@ -8,7 +8,7 @@ typedef long int64_t;
 typedef unsigned long uint64_t;
 
 struct CUtensorMap {  // innermost dimension first
-  int64_t start, rank, swizzle_bytes, shape[5], stride_bytes[5], box[5];
+  int64_t start, rank, swizzle_bytes, loadable, shape[5], stride_bytes[5], box[5];
 };
 
 namespace ptx {

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from tvm import tirx
 
 from moec.backends.cuda.launch import WARP_THREADS
-from moec.backends.cuda.program import Operand
+from moec.backends.cuda.params import Operand
 from moec.backends.cuda.tvm.blocks import BlockEmitter, Point, Team
 from moec.backends.cuda.tvm.code import CudaCode, address, convert, equals, int32, moved, packed, ptx, read
 from moec.backends.cuda.tvm.map_threads import COPY_BYTES

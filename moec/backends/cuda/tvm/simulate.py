@@ -38,7 +38,7 @@ class _Launch(ctypes.Structure):
 
 class _Map(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("start", "rank", "swizzle_bytes")),
+        *((name, c_int64) for name in ("start", "rank", "swizzle_bytes", "loadable")),
         *((name, c_int64 * 5) for name in ("shape", "stride_bytes", "box")),
     )
 
@@ -76,7 +76,8 @@ def _region(buffer: Buffer, in_flight: list[Extent]) -> _Region:
 def _map(descriptor: Descriptor, address: int) -> _Map:
     view, box, width = descriptor.view, descriptor.box, descriptor.buffer.width
     strides = tuple(stride * width for stride in view.strides)
-    return _Map(address + view.start * width, len(box), box[-1] * width, view.shape[::-1], strides[::-1], box[::-1])
+    facts = address + view.start * width, len(box), box[-1] * width, descriptor.loadable
+    return _Map(*facts, view.shape[::-1], strides[::-1], box[::-1])
 
 
 @functools.cache

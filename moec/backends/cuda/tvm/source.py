@@ -8,31 +8,22 @@ from pathlib import Path
 from moec.backends.base import compiler_release
 from moec.backends.cache import cached
 from moec.backends.cpu.build import digest
-from moec.backends.cuda.launch import WARP_THREADS, IntParam, Param, PointerParam, Source, TensorMapParam
-from moec.backends.cuda.program import Operand
+from moec.backends.cuda.launch import WARP_THREADS, Source
+from moec.backends.cuda.params import Operand, Params
 from moec.backends.cuda.tvm.shared import plan_shared
 from moec.backends.cuda.tvm.specialise_warps import registers_at_launch, resident_blocks
 from moec.ir import warps
-from moec.ir.expr import unique
-from moec.ir.kernel import TOKENS
 from moec.ir.target import Target
-from moec.ir.tile import Box, TileKernel, exprs
+from moec.ir.tile import TileKernel
 
 
 def source_of(kernel: TileKernel, target: Target) -> tuple[Source, list[Operand]]:
     """The kernel's source, and what to pass for each of its parameters."""
-    params: dict[Operand, Param] = {}
+    params = Params()
     for access in kernel.accesses():
-        buffer, taken = access.buffer, {param.name for param in params.values()}
-        if isinstance(access, Box):
-            box = TensorMapParam(unique(f"{buffer.name}_map", taken), buffer.dtype, access.window.box)
-            params.setdefault((buffer, access.window), box)
-        else:
-            params.setdefault(buffer, PointerParam(unique(f"{buffer.name}_ptr", taken), buffer.dtype, buffer.aligned))
-    if any(TOKENS in expr.free for expr in exprs(kernel.body)):
-        params[None] = IntParam(TOKENS.name)
+        params.of(access)
     name, plan = f"moec_{kernel.name}", plan_shared(kernel, target.shared_bytes)
-    listed = tuple(params.values())
+    listed = params.close(kernel)
 
     def make() -> bytes:
         from moec.backends.cuda.tvm.emit import emit
