@@ -5,14 +5,20 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from moec.errors import BundleError as BundleError
+from moec.errors import CheckpointError as CheckpointError
+from moec.errors import ExchangeError as ExchangeError
+from moec.errors import InputError as InputError
+from moec.errors import IRError as IRError
+from moec.errors import MoecError as MoecError
+from moec.errors import SimulationError as SimulationError
+from moec.errors import SpecError as SpecError
+from moec.errors import TargetError as TargetError
 from moec.integrations.imports import when_imported as _when_imported
 from moec.integrations.transformers import register as _register
 from moec.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
-    from moec.bundles.export import export as export
-    from moec.bundles.export import load as load
-    from moec.errors import MoecError as MoecError
     from moec.integrations.quantize import quantize as quantize
     from moec.integrations.transformers.patch import patch as patch
     from moec.integrations.transformers.patch import unpatch as unpatch
@@ -38,6 +44,8 @@ if TYPE_CHECKING:
     from moec.parallel.placement import Placement as Placement
     from moec.parallel.placement import plan_placement as plan_placement
     from moec.runtime.compiled import compile as compile
+    from moec.runtime.export import export as export
+    from moec.runtime.export import load as load
     from moec.runtime.warmup import warmup as warmup
     from moec.spec import LayerSpec as LayerSpec
     from moec.tuning.tune import tune as tune
@@ -51,7 +59,6 @@ _HOMES = {
     "LayerSpec": "moec.spec",
     "Losses": "moec.nn.losses",
     "MoE": "moec.nn.moe",
-    "MoecError": "moec.errors",
     "NoisyMoE": "moec.nn.routers",
     "Placement": "moec.parallel.placement",
     "SwitchMoE": "moec.nn.routers",
@@ -61,10 +68,10 @@ _HOMES = {
     "count_load": "moec.nn.load",
     "data_parallel": "moec.parallel.layer",
     "expert_load": "moec.nn.balance",
-    "export": "moec.bundles.export",
+    "export": "moec.runtime.export",
     "fixed_exchange": "moec.parallel.layer",
     "from_pretrained": "moec.integrations.transformers.pretrained",
-    "load": "moec.bundles.export",
+    "load": "moec.runtime.export",
     "patch": "moec.integrations.transformers.patch",
     "plan_placement": "moec.parallel.placement",
     "quantize": "moec.integrations.quantize",
@@ -78,7 +85,7 @@ _HOMES = {
     "warmup": "moec.runtime.warmup",
     "z_loss": "moec.nn.losses",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, *(name for name in dir() if name.endswith("Error"))]
 
 
 def __getattr__(name: str) -> Any:

@@ -15,8 +15,8 @@ import torch
 import typer
 
 import moec
-from moec.bundles import bundle
 from moec.cli import app
+from moec.runtime import loaded
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,7 +36,7 @@ def each_page(having=None):
 @each_page("python")
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(bundle, "_loaded", {})
+    monkeypatch.setattr(loaded, "_loaded", {})
     names = {"moec": moec, "torch": torch}
     for code, marked in blocks(page, "python"):
         if marked:

@@ -11,10 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import moec
-from moec.bundles import bundle
 from moec.ir.dtype import BF16
 from moec.ir.parse import parse_graph
-from moec.runtime import call
+from moec.runtime import call, loaded
 from moec.runtime.check import random_inputs
 from moec.runtime.definition import Definition
 from moec.scheduling import store
@@ -55,7 +54,7 @@ def test_a_schedule(home):
 def test_a_bundle(home, target, tokens, monkeypatch):
     if target == "cpu" and platform.machine() != "x86_64":
         pytest.skip("this bundle is for x86-64")
-    monkeypatch.setattr(bundle, "_loaded", {})
+    monkeypatch.setattr(loaded, "_loaded", {})
     tensors = random_inputs(Definition(SMALL).graph(), tokens, torch.bfloat16)
     with monkeypatch.context() as patch:
         patch.setattr(call, "cached_plan", lambda *_: pytest.fail("this call went to the compiler"))

@@ -72,3 +72,13 @@ def compiler_release(backend: str) -> str:
         return f"{backend} {importlib.metadata.version(_PACKAGES[backend])}"
     except importlib.metadata.PackageNotFoundError:
         raise TargetError(f"building for the back end {backend} needs it: pip install {_PACKAGES[backend]}") from None
+
+
+def require_compiler(backend: str) -> None:
+    """Raise an error that says what is lacking, unless the back end's compiler can be imported."""
+    try:
+        importlib.import_module(backend)
+    except (ImportError, OSError) as error:
+        problem = f"building kernels needs {_PACKAGES[backend]}, which cannot be imported ({error})"
+        raise TargetError(f"{problem}: pip install {_PACKAGES[backend]}") from error
+    compiler_release(backend)

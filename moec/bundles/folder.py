@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,9 @@ from pathlib import Path
 from moec.errors import InputError
 
 LEDGER = ".moec-files.json"  # the checksum of each file that the last run wrote
+# A run's files are written aside, and take effect all at once when their folder gets this name. Readers look there
+# first, while the files move out of it one by one. So a run that is killed leaves the old set or the new one.
+_COMMITTED = ".moec-committed"
 
 
 def checksum(data: bytes | bytearray) -> str:
@@ -28,29 +32,47 @@ def prepare(folder: Path) -> None:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
 
 
+def current(folder: Path, name: str) -> Path:
+    """Where the latest run's file of this name is."""
+    committed = folder / _COMMITTED / name
+    return committed if os.path.exists(committed) else folder / name
+
+
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
     """Replace the last run's files. One that moec did not write, or that has been edited since, is never lost."""
     prepare(folder)
-    recorded, sums = _recorded(folder / LEDGER), {name: checksum(data) for name, data in files.items()}
-    earlier = [path for path in sorted(folder.iterdir()) if path.name in files or path.name in recorded]
-    for path in earlier:
-        if not path.is_file() or checksum(path.read_bytes()) not in (recorded.get(path.name), sums.get(path.name)):
-            why = "has changed since moec wrote it" if path.name in recorded else "was not written by moec"
+    sums = {name: checksum(data) for name, data in files.items()}
+    ledgers = [_recorded(folder / LEDGER), _recorded(folder / _COMMITTED / LEDGER)]
+    for path in sorted(folder.iterdir()):
+        known = [ledger[path.name] for ledger in (*ledgers, sums) if path.name in ledger]
+        if known and not (path.is_file() and checksum(path.read_bytes()) in known):
+            ours = any(path.name in ledger for ledger in ledgers)
+            why = "has changed since moec wrote it" if ours else "was not written by moec"
             raise InputError(f"{path} {why}; move it, or choose another folder")
-    # All is written before anything goes, so a full disk leaves the last run whole. And at each step after that, the
-    # ledger describes every file of moec's, so the next run can clear up after one that was killed.
-    ordered = {LEDGER: json.dumps(sums, indent=2).encode(), **files}
     try:
-        with tempfile.TemporaryDirectory(prefix=".moec-", dir=folder) as drafts:
-            for name, data in ordered.items():
-                Path(drafts, name).write_bytes(data)
-            for path in earlier:
-                path.unlink()
-            for name in ordered:
-                Path(drafts, name).replace(folder / name)
+        _settle(folder)
+        with tempfile.TemporaryDirectory(prefix=".moec-", dir=folder) as aside:
+            (drafts := Path(aside, "drafts")).mkdir()  # unlike its parent, it is open to other users
+            for name, data in {LEDGER: json.dumps(sums, indent=2).encode(), **files}.items():
+                (drafts / name).write_bytes(data)
+            drafts.replace(folder / _COMMITTED)
+        _settle(folder)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     return [folder / name for name in files]
+
+
+def _settle(folder: Path) -> None:
+    """Move the committed files, if any, into place. The ledger goes last, so that this can be stopped and run again."""
+    committed = folder / _COMMITTED
+    if (committed / LEDGER).exists():
+        outdated = _recorded(folder / LEDGER).keys() - _recorded(committed / LEDGER).keys()
+        for path in [path for path in folder.iterdir() if path.name in outdated]:
+            path.unlink()
+        for path in sorted(committed.iterdir(), key=lambda path: path.name == LEDGER):
+            path.replace(folder / path.name)
+    if committed.exists():
+        committed.rmdir()
 
 
 def _recorded(ledger: Path) -> dict[str, str]:

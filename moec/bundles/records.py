@@ -30,7 +30,7 @@ CLASSES = {
     "Function": "moec.backends.cpu.program:Function",
     "GpuProgram": "moec.backends.cuda.program:GpuProgram",
     "IntParam": "moec.backends.cuda.launch:IntParam",
-    "Layout": "moec.runtime.layout:Layout",
+    "Layout": "moec.ir.layout:Layout",
     "MapFormat": "moec.backends.cuda.launch:MapFormat",
     "PointerParam": "moec.backends.cuda.launch:PointerParam",
     "Source": "moec.backends.cuda.launch:Source",

@@ -103,8 +103,8 @@ def compile(
         "kernels": [{"name": report.name, "blocks": report.blocks, **report.facts} for report in reports],
     }
     if out is not None:
-        from moec.bundles.export import bundle_files
         from moec.runtime.compiled import CompiledLayer
+        from moec.runtime.export import bundle_files
         from moec.runtime.kinds import examples
 
         calls = examples(CompiledLayer(definition), {}, model.to_torch(), vocabulary)

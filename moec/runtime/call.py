@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
@@ -13,25 +14,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moec.backends.base import Built
-from moec.bundles import bundle
-from moec.errors import InputError
+from moec.backends.base import Built, require_compiler
+from moec.bundles.bundle import Variant
+from moec.errors import BundleError, InputError, TargetError
 from moec.ir.dtype import DType
 from moec.ir.graph import ROW, Graph
+from moec.ir.layout import Layout
 from moec.ir.target import Target
 from moec.passes.kernel.lower import storage_type
-from moec.runtime import layout
+from moec.runtime import layout, loaded
 from moec.runtime.definition import Plan, decode
 from moec.runtime.devices import resolve_target
 from moec.runtime.entry import Entry
-from moec.runtime.layout import STACKED, Layout
+from moec.runtime.layout import STACKED
 
 _CALLS_KEPT = 4096
 _POISON = 0xFF  # NaN in every floating-point type, and -1 in every integer one
 
 Results = list[tuple[tuple[int, ...], torch.dtype]]  # each one's shape and dtype
 Call = Callable[[Sequence[Tensor]], list[Tensor]]
-_calls: dict[tuple[Any, ...], Call] = {}
+_calls: dict[tuple[Any, ...], tuple[Call, list[int]]] = {}  # each with its tensors' spans
 
 
 def run(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -40,12 +42,30 @@ def run(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tens
     key = (definition, signature, facts[0][2] is torch.float32 and allows_tf32(), *facts)
     for a, b in _pairs(signature):
         key += (tensors[b].data_ptr() - tensors[a].data_ptr(),)
-    call = _calls.get(key)
-    if call is None:
+    known = _calls.get(key)
+    if known is None:
+        _check_storages(signature, tensors, spans := [_span(tensor) for tensor in tensors])
         if len(_calls) >= _CALLS_KEPT:
             _calls.clear()
-        call = _calls[key] = _prepare(definition, signature, tensors)
-    return call(tensors)
+        known = _calls[key] = _prepare(definition, signature, tensors), spans
+    else:
+        _check_storages(signature, tensors, known[1])
+    return known[0](tensors)
+
+
+def _span(tensor: Tensor) -> int:
+    """Bytes from the start of its first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def _check_storages(signature: str, tensors: Sequence[Tensor], spans: Sequence[int]) -> None:
+    """Sharding and offloading free a storage under its tensors, which keep their shapes."""
+    for tensor, span in zip(tensors, spans):  # noqa: B905 (at every call, where `strict` takes time)
+        if tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize < span and span:
+            name = next(name for name, one in zip(signature.split()[1:], tensors, strict=True) if one is tensor)
+            held = f"its storage holds {tensor.untyped_storage().nbytes()} bytes"
+            raise InputError(f"`{name}` has shape {list(tensor.shape)}, but {held}; was it freed, or offloaded?")
 
 
 def forget() -> None:
@@ -178,10 +198,20 @@ def cached_plan(kind: Kind, max_tokens: int) -> Plan:
     return decode(kind.definition).plan(kind.entry, dict(kind.layouts), kind.target, max_tokens, kind.tf32)
 
 
-def kernels_for(kind: Kind, max_tokens: int) -> Plan | bundle.Variant:
+def kernels_for(kind: Kind, max_tokens: int) -> Plan | Variant:
     """Those of a loaded bundle, or else a plan that builds its own."""
-    loaded = bundle.find(decode(kind.definition), kind.target, kind.entry, kind.layouts, kind.tf32, max_tokens)
-    return loaded or cached_plan(kind, max_tokens)
+    found = loaded.find(decode(kind.definition), kind.target, kind.entry, kind.layouts, kind.tf32, max_tokens)
+    return found or cached_plan(kind, max_tokens)
+
+
+@contextmanager
+def building(backend: str, target: Target) -> Iterator[None]:
+    """If a build fails for want of its compiler, say so. It is not imported beforehand, since the cache may do."""
+    try:
+        yield
+    except (ImportError, OSError, TargetError):
+        require_compiler(target.backend if backend == "auto" else backend)
+        raise
 
 
 def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call:
@@ -200,9 +230,23 @@ def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call
     most = asked.bucket(tokens, entry)
     if tokens > most:
         return lambda tensors: _in_slices(definition, signature, tensors, results, most)
-    plan = kernels_for(kind_of(definition, signature, tensors), most)
-    order = [names.index(keyword) for keyword in plan.keywords]
-    return bind(plan.executable, order, results, tokens, device, asked.simulate)
+    kind = kind_of(definition, signature, tensors)
+
+    def bound(kernels: Plan | Variant) -> Call:
+        order = [names.index(keyword) for keyword in kernels.keywords]
+        return bind(kernels.executable, order, results, tokens, device, asked.simulate)
+
+    try:
+        with building(asked.backend, kind.target):
+            return bound(kernels_for(kind, most))
+    except TargetError as cannot_build:
+        try:
+            larger = loaded.stand_in(asked, kind.target, entry, kind.layouts, kind.tf32, most)
+        except BundleError as lacks:
+            raise BundleError(f"{lacks}; and {cannot_build}") from cannot_build
+        if larger is None:
+            raise
+        return bound(larger)
 
 
 def bind(

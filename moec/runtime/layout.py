@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from moec.errors import InputError
 from moec.ir.dtype import BF16, F8, F32, I32, I64, U8, DType
@@ -12,6 +12,7 @@ from moec.ir.expr import Expr, const
 from moec.ir.formats import FORMATS
 from moec.ir.graph import ROW, TOKEN, Graph, Input, Op
 from moec.ir.kernel import Buffer, View, dense
+from moec.ir.layout import Layout
 from moec.passes.kernel.lower import token_count
 
 # A keyword that supplies two inputs at once, the first one's rows first, and the dimension that they share.
@@ -22,17 +23,6 @@ STACKED = {
     "shared_gate_up": ("shared_gate_proj", "shared_up", 0),
     "shared_gate_up_scale": ("shared_gate_proj_scale", "shared_up_scale", 0),
 }
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What kernels are specialised on. A tensor with a row for each token has None for its first size."""
-
-    dtype: DType
-    shape: tuple[int | None, ...]
-    strides: tuple[int, ...]
-    aligned: bool = True
-    twin: int = 0  # if not 0, the other input of a `STACKED` pair lies this many elements on, in the same storage
 
 
 def supplied(graph: Graph, keyword: str) -> list[Input]:

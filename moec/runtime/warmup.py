@@ -40,7 +40,8 @@ def warmup(
         found |= dict.fromkeys(kinds.of(example, target, entries, backward), example.reach)
     needed = [(kind, size) for kind in found for size in kinds.buckets(kind, 1, max_tokens, found[kind])]
     plans = ((kind, call.kernels_for(kind, size)) for kind, size in needed)
-    build_plans(plan for kind, plan in plans if isinstance(plan, Plan) and not decode(kind.definition).simulate)
+    with call.building(asked.backend, target):
+        build_plans(plan for kind, plan in plans if isinstance(plan, Plan) and not decode(kind.definition).simulate)
     return len(needed)
 
 

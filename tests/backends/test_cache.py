@@ -1,5 +1,6 @@
 """The disk cache survives damage, crashes and crowds."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from moec.backends.cache import cache_dir, cached
+from moec.errors import InputError
 
 # A write past the size limit is cut short, and brings SIGXFSZ. With "die" that kills; else it is like a full disk.
 WORKER = """
@@ -81,3 +83,24 @@ def test_full_folder_keeps_no_partial_entry(folder):
 def test_eight_processes_with_one_killed_while_it_writes():
     assert exit_codes("die", *["write"] * 7) == [-signal.SIGXFSZ] + [0] * 7
     assert cached("kind", "key", lambda: b"rebuilt") == b"x" * 2**20
+
+
+def test_the_least_recently_used_entries_go_past_the_limit(folder, monkeypatch):
+    monkeypatch.setenv("MOEC_CACHE_MB", "1")
+    folder.mkdir()
+    (theirs := folder / ("0" * 64)).write_text("a user's file, with a name like an entry's")
+    for number in range(12):
+        for path in folder.iterdir():  # a file's clock is too coarse to order what happens within a test
+            os.utime(path, (0, path.stat().st_mtime - 1))
+        cached("kind", "favourite", lambda: bytes(200_000))
+        cached("kind", str(number), lambda: bytes(200_000))
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= 2**20
+    monkeypatch.delenv("MOEC_CACHE_MB")
+    kept = [key for key in ("favourite", *map(str, range(12))) if cached("kind", key, bytes)]
+    assert kept == ["favourite", "9", "10", "11"] and theirs.exists()
+
+
+def test_a_bad_limit_is_named(monkeypatch):
+    monkeypatch.setenv("MOEC_CACHE_MB", "2G")
+    with pytest.raises(InputError, match=r"MOEC_CACHE_MB .* not '2G'"):
+        cached("kind", "key", bytes)

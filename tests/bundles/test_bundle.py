@@ -1,5 +1,6 @@
 """Bundles: what they hold, where they run, and what they refuse."""
 
+import itertools
 import json
 import os
 import pickle
@@ -19,7 +20,7 @@ from moec.bundles import bundle, folder, records
 from moec.cli import main
 from moec.errors import BundleError, InputError, TargetError
 from moec.ir.target import load_target
-from moec.runtime import call
+from moec.runtime import call, loaded
 from moec.runtime.check import TOLERANCE, compare_gradients, random_inputs
 from moec.runtime.definition import Definition
 from tests.support import ROOT
@@ -29,7 +30,7 @@ from tests.support.mock_cuda import mock_cuda_fixture  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(bundle, "_loaded", {})
+    monkeypatch.setattr(loaded, "_loaded", {})
     monkeypatch.setattr(call, "_calls", {})
 
 
@@ -208,7 +209,7 @@ def test_a_bad_bundle_is_refused(copy, spoil, message):
     spoil(copy)
     with pytest.raises(BundleError, match=message):
         moec.load(copy)
-    assert not bundle._loaded
+    assert not loaded._loaded
 
 
 def test_a_bundle_survives_a_tool_that_changes_line_ends(copy):
@@ -232,9 +233,9 @@ def test_another_machine_is_refused(on_cpu, on_hopper, mock_cuda, monkeypatch):
 
 def test_a_pickled_op_finds_its_own_bundle_or_says_so(copy, on_hopper):
     saved, tensors = pickle.dumps(moec.load(copy)), inputs(3)
-    bundle._loaded.clear()
+    loaded._loaded.clear()
     assert_exact(pickle.loads(saved), tensors)
-    bundle._loaded.clear()
+    loaded._loaded.clear()
     shutil.copytree(on_hopper, copy, dirs_exist_ok=True)
     with pytest.raises(BundleError, match=r"call moec\.load .* holds another bundle now"):
         pickle.loads(saved)(**inputs(2))
@@ -287,6 +288,59 @@ def test_a_write_that_fails_loses_nothing_and_can_be_run_again(tmp_path, monkeyp
     with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left"):
         patch.setattr(Path, step, failing)
         folder.replace_files(tmp_path, {"a": b"3", "c": b"4"})
-    assert (tmp_path / "a").read_bytes() == (b"1" if step == "write_bytes" else b"3")
+    assert folder.current(tmp_path, "a").read_bytes() == (b"1" if step == "write_bytes" else b"3")
     folder.replace_files(tmp_path, {"d": b"5"})
     assert {path.name for path in tmp_path.iterdir()} == {folder.LEDGER, "d", "mine"}
+
+
+def test_a_write_that_is_killed_at_any_step_leaves_the_old_bundle_or_the_new(on_cpu, on_hopper, tmp_path):
+    old, new = ({path.name: path.read_bytes() for path in home.glob("[!.]*")} for home in (on_cpu, on_hopper))
+    seen = []
+    for steps in itertools.count():
+        home = tmp_path / str(steps)
+        folder.replace_files(home, old)
+        if not (child := os.fork()):
+            left = iter(range(steps))
+            changes = ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
+            sys.addaudithook(lambda event, _, left=left: event in changes and next(left, -1) < 0 and os._exit(9))  # noqa: B023
+            try:
+                folder.replace_files(home, new)
+            finally:
+                os._exit(0)
+        killed = os.waitpid(child, 0)[1]
+        seen.append(bundle.load(home).digest)
+        folder.replace_files(home, {"other": b""})
+        assert [path.name for path in home.glob("[!.]*")] == ["other"]
+        if not killed:
+            break
+    assert list(dict.fromkeys(seen)) == [bundle.load(on_cpu).digest, bundle.load(on_hopper).digest]
+
+
+BARE_SERVER = """
+import sys, pytest, torch, moec
+
+class Broken:
+    def find_spec(self, name, *_):
+        if name == "tvm":
+            raise OSError("libtvm.so: cannot open shared object file")
+
+sys.meta_path.insert(0, Broken())
+sys.modules["triton"] = None
+spec = moec.LayerSpec(hidden=64, intermediate=32, experts=6, top_k=2)
+layer, x = moec.MoE(spec, dtype=torch.bfloat16).eval().requires_grad_(False), torch.randn(9, 64).bfloat16()
+with pytest.raises(moec.TargetError, match="needs apache-tvm, which cannot be imported .libtvm.so"):
+    layer(x)
+with pytest.raises(moec.TargetError, match="needs apache-tvm"):
+    moec.warmup(layer, 1)
+with pytest.raises(moec.TargetError, match="needs triton"):
+    moec.export(moec.compile(spec, "h100"), "unused", 1)
+moec.load(sys.argv[1])
+with pytest.raises(moec.BundleError, match="serves at most 4 tokens; and building kernels needs apache-tvm"):
+    layer(x)
+assert torch.equal(layer(x[:1]), layer(x[:4])[:1])  # the kernels for four tokens stand in
+"""
+
+
+def test_a_call_that_needs_a_missing_compiler_says_so(on_cpu, tmp_path):
+    environment = os.environ | {"MOEC_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", BARE_SERVER, on_cpu], cwd=tmp_path, env=environment, check=True)

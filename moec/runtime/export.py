@@ -15,9 +15,9 @@ from moec.bundles import bundle
 from moec.bundles.folder import prepare, replace_files
 from moec.errors import InputError
 from moec.ir.target import Target, load_target
-from moec.runtime import call, kinds
+from moec.runtime import call, kinds, loaded
 from moec.runtime.compiled import CompiledLayer
-from moec.runtime.definition import Plan
+from moec.runtime.definition import Plan, decode
 from moec.runtime.devices import default_device, resolve_target
 from moec.runtime.layout import is_dense
 from moec.runtime.warmup import build_plans
@@ -68,7 +68,7 @@ def bundle_files(
     entries: Sequence[str],
     backward: bool,
 ) -> dict[str, bytes]:
-    definitions = {one.encode(): one for one in (bundle.settled(example.op.definition, target) for example in examples)}
+    definitions = {one.encode(): one for one in (loaded.settled(example.op.definition, target) for example in examples)}
     if len(definitions) > 1:
         raise InputError(f"a bundle holds one kind of layer, and this model has {len(definitions)}; export one of each")
     ((text, definition),) = definitions.items()
@@ -86,14 +86,15 @@ def bundle_files(
             plans.append(call.cached_plan(kind, size))
             yield plans[-1]
 
-    build_plans(planned())
+    with call.building(definition.backend, target):
+        build_plans(planned())
     variants = [
         bundle.Variant(kind.entry, kind.layouts, kind.tf32, size, plan.keywords, plan.executable.built())
         for (kind, size), plan in zip(needed, plans, strict=True)
     ]
     tilings = [kernel.tiling for plan in plans for kernel in plan.program.kernels]
     backends = sorted({"tvm" if tiling.tvm else target.backend for tiling in tilings})
-    return bundle.to_files(definition, variants, " and ".join(map(compiler_release, backends)))
+    return bundle.to_files(text, variants, " and ".join(map(compiler_release, backends)))
 
 
 def load(folder: str | os.PathLike[str], *, simulate: bool = False) -> CompiledLayer:
@@ -102,9 +103,9 @@ def load(folder: str | os.PathLike[str], *, simulate: bool = False) -> CompiledL
     From now on, other ops and modules of the same layer and options take from the bundle whatever it has, too.
     A bundle is machine code, so load only those that you trust. `simulate` is as for `moec.compile`.
     """
-    found = bundle.load(Path(folder).expanduser())
+    found = loaded.load(Path(folder).expanduser())
     # Bundles of version 1 may have been built for the strides of one call's `x`.
     layouts = [one for variant in found.variants for _, one in variant.layouts]
     strided = any(one.shape[0] is None and not is_dense(one) for one in layouts)
     options = {"simulate": bool(simulate), "bundle": (found.digest, found.folder), "strided": strided}
-    return CompiledLayer(replace(found.definition, **options))  # type: ignore[arg-type]
+    return CompiledLayer(replace(decode(found.definition), **options))  # type: ignore[arg-type]
