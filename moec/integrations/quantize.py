@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError
-from moec.integrations.transformers import adapters, packed
+from moec.integrations.transformers import adapters, internals, packed
 from moec.integrations.transformers.experts import find_experts, naming
+from moec.integrations.transformers.patch import patch
 from moec.integrations.transformers.weights import Packing, Weights
 from moec.nn.moe import MoE
 from moec.nn.packing import format_named, pack, pack_all, packed_formats
@@ -68,8 +69,7 @@ def _quantize_model(model: nn.Module, weights: str, activations: str | None) -> 
     pools = dict(find_experts(model))
     if not pools:
         raise InputError(f"{type(model).__name__} has no MoE layer that moec can find")
-    from moec.integrations.transformers.patch import patch  # this imports transformers
-
+    internals.require()
     for module in model.modules():
         if adapters.is_adapter(module) and module.get_base_layer() in pools.values():  # type: ignore[operator]
             raise adapters.refusal(module.get_base_layer(), weights)  # type: ignore[operator]

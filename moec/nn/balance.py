@@ -34,10 +34,16 @@ def update_bias(model: nn.Module, rate: float = 1e-3, group: dist.ProcessGroup |
     for name, load in loads.items():
         if layers[name].moec_tally.bias:
             bias = _selection_bias(layers[name])
-            if bias.dtype != torch.float32:  # in 16 bits, so small a step would round away
+            direction = (load.counts.sum() - load.counts * len(load.counts)).sign().view(bias.shape)
+            if hasattr(bias, "placements"):  # FSDP has sharded it
+                from torch.distributed.tensor import distribute_tensor
+
+                if bias.dtype != torch.float32:  # FSDP keeps its own reference to the shard, so it cannot be widened
+                    raise InputError(f"`{name}` has a sharded selection bias in {bias.dtype}: make it float32 first")
+                direction = distribute_tensor(direction, bias.device_mesh, bias.placements, src_data_rank=None)
+            elif bias.dtype != torch.float32:  # in 16 bits, so small a step would round away
                 bias.data = bias.data.float()
-            direction = (load.counts.sum() - load.counts * len(load.counts)).sign()
-            bias.add_(direction.view(bias.shape).to(bias), alpha=rate)
+            bias.add_(direction.to(bias.device, bias.dtype), alpha=rate)
     return loads
 
 

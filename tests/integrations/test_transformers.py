@@ -207,13 +207,6 @@ def test_a_part_that_changes_after_patching_still_counts(change):
         assert runs_on_moec(alter(model), expected, "experts") and not close(expected, before)
 
 
-def test_a_block_that_cannot_run_in_parts_refuses_a_hook():
-    model, _ = patched("llama4_text")
-    model.model.layers[0].feed_forward.router.register_forward_hook(lambda *_: None)
-    with pytest.raises(SpecError, match=r"Llama4TextMoe.*hooked"):
-        tiny.run(model)
-
-
 def test_jitter_in_training_is_kept():
     model = tiny.build("mixtral", router_jitter_noise=0.2).train()
     state = torch.get_rng_state()

@@ -7,6 +7,6 @@ from types import ModuleType
 
 def register(modeling_utils: ModuleType) -> None:
     """Runs once transformers has loaded that module, and torch with it."""
-    from moec.integrations.transformers.interface import install
+    from moec.integrations.transformers.entry import install
 
     install(modeling_utils)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moec.errors import SpecError
+from moec.integrations.transformers import internals
 
 
 def _clamp(x: str, min: str | None = None, max: str | None = None) -> str:
@@ -94,7 +95,7 @@ class _Tracer(TorchDispatchMode):
 def trace(experts: nn.Module, gated: bool, interleaved: bool) -> str:
     g, u = torch.arange(1, 9, dtype=torch.float32).view(2, 1, 4)
     both = torch.stack((g, u), -1).flatten(1) if interleaved else torch.cat((g, u), -1)
-    function: Any = experts._apply_gate if gated else experts.act_fn
+    function: Any = getattr(experts, internals.GATE) if gated else experts.act_fn
     argument = both if gated else u.clone()
     with _Tracer({"g": g, "u": u} if gated else {"u": u}) as tracer:
         result = function(argument)

@@ -7,20 +7,33 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import output_capturing
 
-from moec.errors import SpecError
-from moec.integrations.transformers import adapters, replica
-from moec.integrations.transformers.classes import Extension, own_class, require_own_forward
-from moec.integrations.transformers.experts import Call, Compiler, PatchedExperts, naming
+from moec.errors import InputError, SpecError
+from moec.integrations.transformers import adapters, internals, replica
+from moec.integrations.transformers.classes import Extension, own_class
+from moec.integrations.transformers.experts import (
+    Call,
+    Compiler,
+    PatchedExperts,
+    in_training,
+    leave_to_torch,
+    naming,
+    needs_own_code,
+    require_own_forward,
+)
+from moec.integrations.transformers.watch import Watch, forward_replaced
 from moec.integrations.transformers.weights import Weights, as_model, stored
+from moec.integrations.transformers.zero import outline
 from moec.nn.load import Tally, training_pass
 from moec.runtime.compiled import CompiledLayer
 from moec.spec import LayerSpec
+
+_LOGITS = "router_logits"
 
 
 @dataclass(frozen=True)
@@ -31,9 +44,11 @@ class BlockBinding:
     behaviour: replica.Behaviour
     router: str  # the child's name
     separable: bool  # its experts are patched too, so its own code can still run on moec
-    # The block is part 0. The others are the modules on the way to its tensors: (parent part, name, class).
-    parts: tuple[tuple[int, str, type], ...]
+    # The block is part 0. The others are the modules on the way to its tensors: (parent part, name).
+    parts: tuple[tuple[int, str], ...]
     tensors: tuple[tuple[str, int, str], ...]  # (keyword, part, name)
+    shapes: tuple[torch.Size, ...]  # of those tensors
+    watch: Watch
 
 
 def bind_block(block: Any, spec: LayerSpec, compiler: Compiler, separable: bool) -> BlockBinding:
@@ -51,51 +66,41 @@ def bind_block(block: Any, spec: LayerSpec, compiler: Compiler, separable: bool)
         plain, spec = spec, weights.in_format(spec)
         op = compiler(spec)
         # On the meta device the op checks names, shapes and dtypes, and runs nothing.
-        tensors = {keyword: tensor.detach().to("meta") for keyword, tensor in weights.read(block).items()}
+        tensors = weights.outlines(block)
         x = as_model(tensors["down"].new_empty(1, spec.hidden), block.experts)
         op(x, **tensors, **_token_ids(spec, x))
         behaviour = replica.check(block, plain, "forward", weights)
+        watch = Watch(block, behaviour.config_keys)
+        if foreign := watch.foreign():
+            raise SpecError(f"its `{foreign[0]}` is not transformers' code, and may change what it does")
 
     places, parts = {"": 0}, []
-    for path, module in block.named_modules():
+    for path, _ in block.named_modules():
         if any(tensor.startswith(f"{path}.") for tensor in weights.paths.values()):
             parent, _, name = path.rpartition(".")
-            parts.append((places[parent], name, own_class(module)))
+            parts.append((places[parent], name))
             places[path] = len(parts)
     owners = {keyword: path.rpartition(".") for keyword, path in weights.paths.items()}
     found = tuple((keyword, places[owner], name) for keyword, (owner, _, name) in owners.items())
     router = weights.paths["router"].split(".")[0]
-    return BlockBinding(spec, op, weights, behaviour, router, separable, tuple(parts), found)
+    shapes = tuple(outline(attrgetter(path)(block)).shape for path in weights.paths.values())
+    return BlockBinding(spec, op, weights, behaviour, router, separable, tuple(parts), found, shapes, watch)
 
 
 def _token_ids(spec: LayerSpec, x: Tensor) -> dict[str, Tensor]:
     return {"token_ids": x.new_zeros(x.shape[:-1], dtype=torch.int64)} if spec.select == "hash" else {}
 
 
-def _hooked(module: nn.Module) -> bool:
-    """By anything but transformers' recorder of outputs, whose hooks stay in place while it is idle."""
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in module._forward_hooks.values())
-
-
-def _parts(block: nn.Module, binding: BlockBinding) -> tuple[list[Any] | None, list[nn.Module]]:
-    """The parts, and the adapters on their parameters.
-
-    No parts if one has been wrapped otherwise, replaced or hooked: the op would leave out whatever that adds.
-    """
+def _parts(block: nn.Module, binding: BlockBinding, found: list[nn.Module] | None = None) -> list[Any]:
+    """With `found`, a part may be wrapped in adapters, which are added to that list."""
     parts: list[Any] = [block]
-    found = []
-    for parent, name, kind in binding.parts:
+    for parent, name in binding.parts:
         part = parts[parent]._modules[name]
-        if type(part) is not kind and own_class(part) is not kind:
-            while adapters.is_adapter(part) and adapters.can_skip(part):
-                found.append(part)
-                part = part.base_layer
-            if own_class(part) is not kind:
-                return None, []
-        if part._forward_pre_hooks or (part._forward_hooks and _hooked(part)):
-            return None, []
+        while found is not None and adapters.is_adapter(part):
+            found.append(part)
+            part = part.base_layer
         parts.append(part)
-    return parts, found
+    return parts
 
 
 def _weights(parts: list[Any], binding: BlockBinding) -> dict[str, Tensor]:
@@ -108,11 +113,6 @@ def _adapted_weights(parts: list[Any], binding: BlockBinding, found: list[nn.Mod
         return _weights(parts, binding)
 
 
-def _recording() -> bool:
-    collected = output_capturing._active_collector.get()
-    return collected is not None and "router_logits" in collected
-
-
 class PatchedBlock(Extension):
     _moec: BlockBinding
     moec_tally: Tally
@@ -120,39 +120,50 @@ class PatchedBlock(Extension):
     def moec_call(self, x: Tensor) -> Call:
         """The op, entry point and tensors of a call with this `x`."""
         binding, x = self._moec, as_model(x, self.get_submodule("experts"))
-        parts, _ = _parts(self, binding)
-        if binding.separable and parts is None:
+        finding = binding.watch.look(self)
+        if binding.separable and (finding.changed or finding.hooked):
             return next(part for part in self.modules() if isinstance(part, PatchedExperts)).moec_call(x)
-        weights = _weights(parts, binding) if parts else binding.weights.read(self)
+        weights = _weights(_parts(self, binding, []), binding)
         return binding.op, "forward", {"x": x, **weights, **_token_ids(binding.spec, x)}
 
     def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
         binding = self._moec
-        behaviour, (parts, adapted) = binding.behaviour, _parts(self, binding)
-        if parts is None or (behaviour.noisy and self.training):
-            self._announce("a part of it is wrapped or hooked" if parts is None else "it adds noise in training mode")
-            return super().forward(hidden_states, *([] if input_ids is None else [input_ids]))
+        behaviour, finding = binding.behaviour, binding.watch.look(self)
+        trains = self.training and training_pass()
+        if reason := needs_own_code(finding, trains, (binding.router, _LOGITS)):
+            return self._own_code(reason, hidden_states, input_ids)
+        if behaviour.noisy and in_training(self):
+            return self._own_code("it adds noise in training mode", hidden_states, input_ids)
 
         x = hidden_states.reshape(-1, hidden_states.shape[-1]) if behaviour.flat else hidden_states
         token_ids = input_ids if binding.spec.select == "hash" else None
+        adapted: Any = [] if finding.adapted else None
+        parts = _parts(self, binding, adapted)
         tensors = _adapted_weights(parts, binding, adapted) if adapted else _weights(parts, binding)
-        trains = self.training and training_pass()
         run = self._counting if trains else binding.op
         offloaded = False
         for tensor in tensors.values():
             offloaded = offloaded or tensor.is_meta
-        if offloaded and not x.is_meta:
-            y = _run_offloaded(run, parts, binding, x, token_ids)
-        else:
-            y = run(x, token_ids=token_ids, **tensors)
+        try:
+            if offloaded and not x.is_meta:
+                y = _run_offloaded(run, parts, binding, x, token_ids)
+            else:
+                y = run(x, token_ids=token_ids, **tensors)
+        except InputError:  # the op checks every shape anyway, so the watch need not
+            if tuple(stored(parts[at], name).shape for _, at, name in binding.tensors) == binding.shapes:
+                raise
+            return self._own_code("a weight has changed its shape", hidden_states, input_ids)
 
-        # The recorder listens to the router, so the router runs too when its logits are wanted. The second result of
-        # a block is the second of its router, and decoder layers discard it.
-        wanted = _recording() or (behaviour.paired and _hooked(self))
-        # A checkpoint's second pass must repeat its first, and by then the recorder is idle. Its hooks remain.
-        wanted = wanted or (trains and any([bool(part._forward_hooks) for part in parts[1:]]))
+        # The recorder listens to the router, so the router runs too when its logits are wanted: in training always,
+        # as `needs_own_code` explains. The second result of a block is the second of its router.
+        wanted = (binding.router, _LOGITS) in finding.recorded and (trains or _LOGITS in internals.collected())
+        wanted = wanted or (behaviour.paired and self._observed())
         routed = self._run_router(x, token_ids) if wanted else (None, None)
         return (y, routed[1]) if behaviour.paired else y
+
+    def _observed(self) -> bool:
+        """Whether anything may see the block's second result. Decoder layers discard it."""
+        return bool(self._forward_hooks) or forward_replaced(self)
 
     def _counting(self, x: Tensor, **tensors: Any) -> Tensor:
         y, ids = self._moec.op.with_routing(x, **tensors)
@@ -168,13 +179,13 @@ class PatchedBlock(Extension):
         arguments += [getattr(self, name) for _, part, name in binding.tensors if part == 0]
         return getattr(self, binding.router)(*arguments)
 
-    def _announce(self, reason: str) -> None:
-        """Before the block's own code runs, calling patched experts."""
-        name = type(self).__name__
+    def _own_code(self, reason: str, hidden_states: Tensor, input_ids: Tensor | None) -> Any:
+        """It calls the experts, which run on moec if they are patched too."""
         if not self._moec.separable:
-            raise SpecError(f"moec cannot run {name} while {reason}; moec.unpatch restores transformers' code")
-        if not torch.compiler.is_compiling():
-            warnings.warn(f"moec runs only the experts of {name}, since {reason}", stacklevel=2)
+            leave_to_torch(self, self._moec.weights, reason)
+        elif not torch.compiler.is_compiling():
+            warnings.warn(f"moec runs only the experts of {type(self).__name__}, since {reason}", stacklevel=2)
+        return super().forward(hidden_states, *([] if input_ids is None else [input_ids]))
 
 
 @torch.compiler.disable

@@ -12,13 +12,14 @@ from typing import Any
 
 from torch import nn
 
-from moec.errors import SpecError
+from moec.integrations.transformers import internals
 
 
 class Extension(nn.Module):
     """Base of the classes that `extend` puts in front of a module's own."""
 
     moec_bases: tuple[type[Extension], type[nn.Module]]
+    moec_class: type  # the one that `extend` made, from which another library may have derived the module's
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and this name is that of the module's own class.
@@ -27,7 +28,9 @@ class Extension(nn.Module):
 
 @cache
 def _subclass(extension: type, own: type) -> type[nn.Module]:
-    return type(own.__name__, (extension, own), {"moec_bases": (extension, own), "__module__": own.__module__})
+    made: Any = type(own.__name__, (extension, own), {"moec_bases": (extension, own), "__module__": own.__module__})
+    made.moec_class = made
+    return made
 
 
 def _new(extension: type, own: type) -> nn.Module:
@@ -36,16 +39,6 @@ def _new(extension: type, own: type) -> nn.Module:
 
 def own_class(module: nn.Module) -> Any:
     return module.moec_bases[1] if isinstance(module, Extension) else type(module)
-
-
-def _slot(module: nn.Module) -> str:
-    """accelerate wraps `forward`, and keeps the method that it found under another name."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
-
-
-def require_own_forward(module: nn.Module) -> None:
-    if getattr(getattr(module, _slot(module)), "__func__", None) is not type(module).forward:
-        raise SpecError("another library has replaced its `forward`")
 
 
 def extend(module: nn.Module, extension: type, binding: Any) -> None:
@@ -59,7 +52,7 @@ def restore(module: nn.Module) -> None:
 
 
 def _move(module: nn.Module, to: type[nn.Module]) -> None:
-    for slot in ("forward", "_old_forward"):
+    for slot in internals.WRAPPING:
         if getattr(vars(module).get(slot), "__func__", None) is type(module).forward:
             setattr(module, slot, MethodType(to.forward, module))
     module.__class__ = to

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,10 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError, SpecError
-from moec.integrations.transformers import adapters, replica
+from moec.integrations.transformers import adapters, internals, replica
 from moec.integrations.transformers.activation import trace
-from moec.integrations.transformers.classes import Extension
+from moec.integrations.transformers.classes import Extension, own_class
+from moec.integrations.transformers.entry import NAME
+from moec.integrations.transformers.watch import Finding, Watch, forward_replaced, is_stock
 from moec.integrations.transformers.weights import Weights, as_model, stored
+from moec.integrations.transformers.zero import outline
 from moec.nn.frozen import prepare_to_load
 from moec.nn.load import training_pass
 from moec.runtime.compiled import CompiledLayer, compile
@@ -34,10 +38,13 @@ class ExpertsBinding:
     weights: Weights
     shape: tuple[int, ...]  # of `down_proj`
     noisy: bool
+    watch: Watch
+    own_forward: bool  # the class's `forward` is transformers', and so does no more than dispatch
+    foreign: bool  # its activation is somebody else's code, which may consult anything, and is traced at each call
 
 
 def on_interface(module: nn.Module) -> bool:
-    return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
+    return hasattr(module, internals.GATE) and hasattr(module, "has_gate")
 
 
 def find_experts(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -66,13 +73,22 @@ def bind_experts(module: Any, compiler: Compiler = compile, top_k: int | None = 
             raise SpecError("it normalises each expert's output")
         weights = Weights.of(module, module)
         experts, hidden, intermediate = weights.sizes(module)
-        with replica.probing():
-            activation = trace(replica.replicate(module), module.has_gate, weights.interleaved)
+        keys: set[str] = set()
+        activation = _activation(module, weights, keys)
         top_k = top_k or min(_configured_top_k(module.config), experts)
         spec = LayerSpec(hidden, intermediate, experts, top_k, activation=activation, expert_bias=module.has_bias)
-        noisy = replica.check(module, spec, "experts", weights).noisy
-        spec = weights.in_format(spec)
-        return ExpertsBinding(spec, compiler(spec), compiler, weights, tuple(module.down_proj.shape), noisy)
+        behaviour = replica.check(module, spec, "experts", weights)
+        spec, shape = weights.in_format(spec), tuple(outline(module.down_proj).shape)
+        watch = Watch(module, keys | behaviour.config_keys)
+        own_forward, foreign = is_stock(own_class(module).forward), bool(set(watch.foreign()) - {"forward"})
+        return ExpertsBinding(
+            spec, compiler(spec), compiler, weights, shape, behaviour.noisy, watch, own_forward, foreign
+        )
+
+
+def _activation(module: Any, weights: Weights, config_keys: set[str]) -> str:
+    with replica.probing():
+        return trace(replica.replicate(module, config_keys), module.has_gate, weights.interleaved)
 
 
 def _configured_top_k(config: Any) -> int:
@@ -83,8 +99,42 @@ def _configured_top_k(config: Any) -> int:
 
 @torch.compiler.disable
 def _bind_again(module: Any, top_k: int) -> ExpertsBinding:
-    module._moec = bind_experts(module, module._moec.compiler if hasattr(module, "_moec") else compile, top_k)
-    return module._moec
+    old = getattr(module, "_moec", None)
+    new = module._moec = bind_experts(module, old.compiler if old else compile, top_k)
+    if old and (tally := getattr(module, "_moec_tally", None)) and (more := new.spec.experts - old.spec.experts):
+        # The block holds the same tally, and the old counts were of other experts.
+        tally.__init__(tally.experts + more, tally.totals.device, tally.bias)
+    return new
+
+
+@torch.compiler.disable
+def _traces_otherwise(module: Any, binding: ExpertsBinding) -> bool:
+    with naming(module):
+        return _activation(module, binding.weights, set()) != binding.spec.activation
+
+
+def needs_own_code(finding: Finding, trains: bool, served: tuple[str, str] | None = None) -> str:
+    """Why the op cannot stand for the module in this call, or "". `served` is a recording that the caller sees to."""
+    if finding.changed or finding.hooked:
+        return finding.changed or finding.hooked
+    for path, output in finding.recorded:
+        # A checkpoint's second pass must repeat its first, and by then the recorder is idle. Its hooks remain.
+        if (path, output) != served and (trains or output in internals.collected()):
+            return f"`{output}` is recorded from `{path}`"
+    return ""
+
+
+def in_training(module: nn.Module) -> bool:
+    return any([part.training for part in module.modules()])
+
+
+def leave_to_torch(module: nn.Module, weights: Weights, reason: str) -> None:
+    """Announce that the module's own code is about to compute its experts."""
+    name = type(module).__name__
+    if weights.packing:
+        raise SpecError(f"moec cannot run {name} while {reason}, and its own code cannot read packed weights")
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"moec leaves {name} to torch, since {reason}", stacklevel=3)
 
 
 def _weights(module: nn.Module, binding: ExpertsBinding) -> dict[str, Tensor]:
@@ -94,17 +144,42 @@ def _weights(module: nn.Module, binding: ExpertsBinding) -> dict[str, Tensor]:
     return weights.arrange({keyword: stored(module, name) for keyword, name in weights.paths.items()})
 
 
-def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def run_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, patched: bool = False
+) -> Tensor:
+    """`patched` says that the `forward` of the module's own class has been passed over."""
     binding, top_k = getattr(module, "_moec", None), top_k_index.shape[-1]
+    finding = binding.watch.look(module) if binding else Finding()
     # Sharding or pruning may have changed the module since it was read.
     down = stored(module, "down_proj")
-    if binding is None or binding.spec.top_k != top_k or binding.shape != down.shape or hasattr(down, "placements"):
+    if (
+        binding is None
+        or finding.changed
+        or binding.spec.top_k != top_k
+        or binding.shape != down.shape
+        or hasattr(down, "placements")
+        or (binding.foreign and not finding.hooked and _traces_otherwise(module, binding))
+    ):
         binding = _bind_again(module, top_k)
-    if binding.noisy and module.training:
-        raise SpecError(f"moec cannot run {type(module).__name__} in training mode, where it adds noise or dropout")
-    if module.training and training_pass() and hasattr(module, "_moec_tally"):
+        finding = binding.watch.look(module)
+    if patched and not binding.own_forward:
+        if internals.selected(module.config) != NAME:
+            leave_to_torch(module, binding.weights, "its class has a `forward` that is not transformers'")
+        return own_class(module).forward(module, hidden_states, top_k_index, top_k_weights)
+    trains = module.training and training_pass()
+    if trains and hasattr(module, "_moec_tally"):
         module._moec_tally.add_routing(top_k_index)
+    if (finding.hooked or finding.recorded) and (reason := needs_own_code(finding, trains)):
+        leave_to_torch(module, binding.weights, reason)
+        return internals.eager_forward(own_class(module))(module, hidden_states, top_k_index, top_k_weights)
+    if binding.noisy and in_training(module):
+        raise SpecError(f"moec cannot run {type(module).__name__} in training mode, where it adds noise or dropout")
     return binding.op.experts(hidden_states, top_k_index, top_k_weights, **_weights(module, binding))
+
+
+def require_own_forward(module: nn.Module) -> None:
+    if forward_replaced(module) or not is_stock(own_class(module).forward):
+        raise SpecError("another library has replaced its `forward`")
 
 
 class SelectedExperts(Extension):
@@ -128,4 +203,4 @@ class PatchedExperts(SelectedExperts):
     """Experts that run on moec whatever their config selects."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return run_experts(self, hidden_states, top_k_index, top_k_weights)
+        return run_experts(self, hidden_states, top_k_index, top_k_weights, patched=True)

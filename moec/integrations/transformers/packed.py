@@ -10,7 +10,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from moec.errors import SpecError
-from moec.integrations.transformers import adapters
+from moec.integrations.transformers import adapters, internals
 from moec.integrations.transformers.classes import extend
 from moec.integrations.transformers.experts import PatchedExperts, find_experts, run_experts
 from moec.integrations.transformers.weights import Packing, Weights
@@ -27,7 +27,7 @@ class PackedExperts(PatchedExperts):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         if self._moec is None:  # not on the experts interface
             raise SpecError(f"{type(self).__name__} is packed, and runs only in a block that moec.patch has replaced")
-        return run_experts(self, *args, **kwargs)
+        return run_experts(self, *args, **kwargs, patched=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.moec_packing = self.moec_packing._replace(dtype=converted_dtype(fn, self.moec_packing.dtype))
@@ -76,7 +76,7 @@ def record(model: Any) -> None:
             module.config.quantization_config = dict(quant_method=OWN_METHOD, version=OWN_VERSION, layers=layers)
             # Without moec, transformers skips an unknown quant_method and takes FP8 codes for values. This stops it.
             module.config.experts_implementation = OWN_METHOD
-            module._weight_conversions = []
+            internals.save_as_held(module)
             return
 
 

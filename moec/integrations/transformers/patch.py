@@ -10,9 +10,9 @@ from typing import Any, Literal
 from torch import nn
 
 from moec.errors import InputError, SpecError
-from moec.integrations.transformers import adapters
+from moec.integrations.transformers import adapters, internals, zero
 from moec.integrations.transformers.block import PatchedBlock, bind_block
-from moec.integrations.transformers.classes import Extension, extend, require_own_forward, restore
+from moec.integrations.transformers.classes import Extension, extend, restore
 from moec.integrations.transformers.experts import (
     Compiler,
     PatchedExperts,
@@ -20,6 +20,7 @@ from moec.integrations.transformers.experts import (
     find_experts,
     naming,
     on_interface,
+    require_own_forward,
 )
 from moec.integrations.transformers.interface import follow_config
 from moec.integrations.transformers.packed import PackedExperts
@@ -42,6 +43,7 @@ class LayerReport:
         return f"{self.name}: {self.patched}" + (f" ({self.reason})" if self.reason else "")
 
 
+@zero.suspended()
 def patch(model: nn.Module, target: str = "auto", backend: str = "auto", simulate: bool = False) -> list[LayerReport]:
     """Run a transformers model's MoE layers on moec, in place, and report on each. Options are as for `compile`.
 
@@ -50,6 +52,7 @@ def patch(model: nn.Module, target: str = "auto", backend: str = "auto", simulat
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"patch takes a torch module, not {type(model).__name__}")
+    internals.require()
     compiler = partial(compile, target=target, backend=backend, simulate=simulate)
     with adapters.removed(model):
         plans = [_plan(model, name, experts, compiler) for name, experts in find_experts(model)]

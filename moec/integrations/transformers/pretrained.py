@@ -17,7 +17,7 @@ from moec.checkpoints.dense import dense_tensors
 from moec.checkpoints.files import HUB_OPTIONS, Checkpoint
 from moec.checkpoints.layer import Reader, model_dtype
 from moec.errors import CheckpointError, InputError, SpecError
-from moec.integrations.transformers import packed
+from moec.integrations.transformers import internals, packed
 from moec.integrations.transformers.experts import find_experts, naming
 from moec.integrations.transformers.patch import patch
 from moec.integrations.transformers.quantizer import Preparation
@@ -48,6 +48,7 @@ def from_pretrained(
     Every other quantised matrix is decoded to `dtype`. `weights` packs the experts in that format as they are read.
     `options` are those of transformers' `from_pretrained`, such as `device_map`.
     """
+    internals.require()
     if refused := [name for name in _REFUSED if options.pop(name, None)]:
         raise InputError(f"moec.from_pretrained takes no `{refused[0]}`")
     if weights is not None:

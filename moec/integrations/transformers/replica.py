@@ -18,8 +18,10 @@ from torch import Tensor, nn
 
 from moec.errors import MoecError, SpecError
 from moec.frontend.from_spec import build
+from moec.integrations.transformers import internals
 from moec.integrations.transformers.classes import own_class
 from moec.integrations.transformers.weights import Weights
+from moec.integrations.transformers.zero import outline
 from moec.ir.interpret import interpret
 from moec.runtime.check import graph_inputs, random_inputs
 from moec.spec import LayerSpec
@@ -29,7 +31,7 @@ _DECADES = 5  # pre-activations run from about 1 to 10⁵, past any clamp
 _TOLERANCE = 1e-4
 _OUTLIERS = 2  # tokens that fp32 rounding may send to another expert
 _HIDDEN_NAMES = ("hidden_dim", "hidden_size", "input_size")
-_LEFT_BEHIND = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
+_LEFT_BEHIND = {*vars(nn.Module()), *internals.WRAPPING}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,20 @@ class Behaviour:
     flat: bool  # a batch of sequences comes back as rows
     paired: bool  # the output is the first of two results
     noisy: bool  # training mode changes the output
+    config_keys: frozenset[str]  # what the code read from a config as it ran
+
+
+class _NotedConfig:
+    """Stands for a config that selects the eager experts, and notes what is read from it."""
+
+    def __init__(self, config: Any, keys: set[str]) -> None:
+        self._config, self._keys = copy.copy(config), keys
+        internals.select_eager(self._config)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            self._keys.add(name)
+        return getattr(self._config, name)
 
 
 @contextmanager
@@ -57,22 +73,21 @@ def probing() -> Iterator[None]:
             raise SpecError(f"its code fails on a small replica, with {error!r}") from error
 
 
-def replicate(module: nn.Module) -> nn.Module:
+def replicate(module: nn.Module, config_keys: set[str]) -> nn.Module:
     """The module's code and settings, with no hooks, and with its tensors left out."""
     replica = object.__new__(own_class(module))
     nn.Module.__init__(replica)
     values = {name: value for name, value in vars(module).items() if name not in _LEFT_BEHIND}
     values |= {name: _HIDDEN for name in _HIDDEN_NAMES if name in values}
     if "config" in values:
-        values["config"] = copy.copy(values["config"])
-        values["config"]._experts_implementation_internal = "eager"
+        values["config"] = _NotedConfig(values["config"], config_keys)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         # Only tensors with no elements stay, as in a shared expert of no width.
-        empty = tensor is not None and not tensor.numel()
-        values[name] = torch.zeros([size and _HIDDEN for size in tensor.shape], dtype=torch.float32) if empty else None  # type: ignore[union-attr]
+        sizes = [1] if tensor is None else [size and _HIDDEN for size in outline(tensor).shape]
+        values[name] = torch.zeros(sizes, dtype=torch.float32) if 0 in sizes else None
     vars(replica).update(values)
     for name, child in module._modules.items():
-        replica.add_module(name, None if child is None else replicate(child))
+        replica.add_module(name, None if child is None else replicate(child, config_keys))
     return replica.eval()
 
 
@@ -88,13 +103,14 @@ def check(module: nn.Module, spec: LayerSpec, entry: str, weights: Weights) -> B
         if "shared_gate_proj" in weights.paths:
             given["shared_gate_proj"], given["shared_up"] = given.pop("shared_gate_up").chunk(2)
 
-        replica = replicate(module)
+        keys: set[str] = set()
+        replica = replicate(module, keys)
         paths, weights = weights.paths, weights.plain()
         for keyword, path in paths.items():
             # transformers' FP8 module indexes its scales even where its weights are plain.
             tensor = given.pop(keyword) if keyword in weights.paths else torch.ones(spec.experts)
             if keyword == "selection_bias":
-                tensor = tensor.view(attrgetter(path)(module).shape)
+                tensor = tensor.view(outline(attrgetter(path)(module)).shape)
             owner, _, name = path.rpartition(".")
             turned = weights.transposed and keyword in ("gate_up", "up", "down")
             setattr(replica.get_submodule(owner), name, tensor.mT if turned else tensor)
@@ -105,7 +121,8 @@ def check(module: nn.Module, spec: LayerSpec, entry: str, weights: Weights) -> B
         wrong = int((~(errors <= _TOLERANCE)).sum())
         if wrong > _OUTLIERS:
             raise SpecError(f"its own code disagrees with moec's reading of it, on {wrong} of {_TOKENS} test tokens")
-        return Behaviour(y.dim() == 2, paired, not torch.equal(y, _call(replica.train(), given)[0]))
+        noisy = not torch.equal(y, _call(replica.train(), given)[0])
+        return Behaviour(y.dim() == 2, paired, noisy, frozenset(keys))
 
 
 def _call(replica: nn.Module, given: dict[str, Tensor]) -> tuple[Tensor, bool]:

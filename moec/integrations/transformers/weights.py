@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import SpecError
+from moec.integrations.transformers.zero import outline
 from moec.ir.formats import FORMATS
 from moec.spec import LayerSpec
 from moec.spec.quantization import fp8_blocks
@@ -97,7 +98,7 @@ class Weights:
         packing = packing_of(experts)
         others = ("hash_table", *_ROUTED, *_SCALES) if packing else ("hash_table",)
         for path, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if path in ignore or not tensor.numel():  # a shared expert may have no width
+            if path in ignore or not outline(tensor).numel():  # a shared expert may have no width
                 continue
             keyword = keyword_of(path)
             if type(tensor) not in (Tensor, nn.Parameter):
@@ -109,7 +110,7 @@ class Weights:
             paths[keyword] = path
         if "down" not in paths or ("gate_up" in paths) == ("up" in paths):
             raise SpecError("its experts are not stacked in `down_proj` and one of `gate_up_proj` and `up_proj`")
-        first, down = attrgetter(paths.get("gate_up") or paths["up"], paths["down"])(module)
+        first, down = map(outline, attrgetter(paths.get("gate_up") or paths["up"], paths["down"])(module))
         return cls(
             paths,
             # Llama 4 is not on the experts interface, and so does not declare its layout.
@@ -131,11 +132,14 @@ class Weights:
 
     def sizes(self, module: nn.Module) -> tuple[int, int, int]:
         """The number of experts, the hidden size, and an expert's width."""
-        experts, hidden, stored = self.read(module)["down"].shape
+        experts, hidden, stored = self.outlines(module)["down"].shape
         return experts, hidden, stored * (FORMATS[self.packing.weights].per_byte if self.packing else 1)
 
     def read(self, module: nn.Module) -> dict[str, Tensor]:
         return self.arrange({keyword: attrgetter(path)(module) for keyword, path in self.paths.items()})
+
+    def outlines(self, module: nn.Module) -> dict[str, Tensor]:
+        return self.arrange({keyword: outline(attrgetter(path)(module)) for keyword, path in self.paths.items()})
 
     def arrange(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Turn stored tensors into the op's, in place in the dictionary. No weight is copied."""
