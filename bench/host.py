@@ -9,7 +9,6 @@ from unittest import mock
 import torch
 
 import moec
-from moec.backends.cuda import libcuda
 from moec.backends.cuda.executable import Executable
 from moec.ir.target import load_target
 from moec.runtime import call
@@ -28,7 +27,6 @@ def main() -> None:
     ):
         driver = MockCuda(folder)
         driver.set("unlogged_launches", 1)
-        libcuda.LIBRARY = str(driver.path)
         for name in ("qwen3-30b-a3b", "deepseek-v3", "gpt-oss-120b"):
             layer = moec.MoE(moec.LayerSpec.load(name).replace(hidden=256, intermediate=128), dtype=torch.bfloat16)
             weights = {**dict(layer.named_parameters()), **dict(layer.named_buffers())}

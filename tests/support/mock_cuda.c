@@ -1,5 +1,6 @@
 /* A CUDA driver with two H100s that runs nothing. It checks each call by the documented rules, and logs it as JSON. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <elf.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -69,10 +70,28 @@ static int bases_are_mapped(CUfunction function, void **params) {
     return 1;
 }
 
+/* A process has one driver, so tests take turns with it. Between them it has the version 0, and denies that it exists. */
+void mock_reset(int version) {
+    mock_version = version;
+    mock_capturing = mock_launch_result = mock_unlogged_launches = initialised = allocation_count = loader_count = 0;
+    mock_before_launch = NULL, stack[depth = 0] = NULL;
+}
+
 int mock_current_device(void) { return stack[depth] ? stack[depth]->device : -1; }
 
-CUresult cuInit(unsigned flags) { initialised = 1; return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int *version) { *version = mock_version; return CUDA_SUCCESS; }
+CUresult cuInit(unsigned flags) {
+    REQUIRE(mock_version, NO_DEVICE);
+    REQUIRE(!flags, INVALID_VALUE);
+    initialised = 1;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    REQUIRE(mock_version, NO_DEVICE);
+    *version = mock_version;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorString(CUresult error, const char **text) { *text = "refused by the mock"; return CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = stack[depth]; return CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { stack[depth] = context; return CUDA_SUCCESS; }
@@ -234,6 +253,19 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
 CUresult cuCtxGetDevice(CUdevice *device) {
     REQUIRE(stack[depth], INVALID_CONTEXT);
     *device = stack[depth]->device;
+    return CUDA_SUCCESS;
+}
+
+/* cuda-bindings asks for every function this way, by the name that it has before cuda.h adds a version. */
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status) {
+    Dl_info self;
+    char versioned[128];
+    dladdr(contexts, &self);
+    void *library = dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+    snprintf(versioned, sizeof versioned, "%s_v2", name);
+    *function = dlsym(library, versioned) ?: dlsym(library, name);
+    if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     return CUDA_SUCCESS;
 }
 

@@ -49,12 +49,12 @@ def _decode(param):
 
 
 class MockCuda:
-    """A driver of its own, built in `folder`. With `soname`, all later loads of libcuda.so.1 in the process get it."""
+    """Built in `folder`. All later loads of libcuda.so.1 in the process get it, so a process has only one."""
 
-    def __init__(self, folder, soname=False):
+    def __init__(self, folder):
         self.path, self._log = Path(folder, "libcuda.so.1"), Path(folder, "calls.jsonl")
         headers = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/include"
-        flags = ["-shared", "-fPIC", f"-I{headers}", *["-Wl,-soname,libcuda.so.1"] * soname]
+        flags = ["-shared", "-fPIC", f"-I{headers}", "-Wl,-soname,libcuda.so.1"]
         subprocess.run(["gcc", *flags, Path(__file__).with_suffix(".c"), "-o", self.path], check=True)
         self.library = ctypes.CDLL(str(self.path))
         self.clear()
@@ -105,9 +105,19 @@ class MockCuda:
         return self.library.mock_current_device()
 
 
+_loaded = []
+
+
 @pytest.fixture(name="mock_cuda")
-def mock_cuda_fixture(tmp_path_factory, monkeypatch):
-    """A fresh driver, which launchers made during the test use."""
-    mock = MockCuda(tmp_path_factory.mktemp("cuda"))
-    monkeypatch.setattr(libcuda, "LIBRARY", str(mock.path))
-    return mock
+def mock_cuda_fixture(tmp_path_factory):
+    """The driver as it is when a process starts, which launchers made during the test use."""
+    if libcuda.driver_release():
+        pytest.skip("this process has a real driver")
+    if not _loaded:
+        _loaded.append(MockCuda(tmp_path_factory.mktemp("cuda")))
+    (mock,) = _loaded
+    mock.library.mock_reset(13000)
+    mock.clear()
+    yield mock
+    mock.library.mock_reset(0)
+    libcuda._open.cache_clear()

@@ -74,15 +74,13 @@ def _object(unit: Unit) -> bytes:
 
 
 def _compile(unit: Unit) -> tuple[Any, Any]:
-    import tvm
-
     from moec.backends.cpu.emit import emit
+    from moec.backends.tirx.internals import generate
 
-    target = tvm.target.Target({"kind": "llvm", "mcpu": unit.form.processor, "mattr": list(unit.form.features)})
+    target = {"kind": "llvm", "mcpu": unit.form.processor, "mattr": list(unit.form.features)}
     function = emit(unit.kernel, unit.name, unit.buffers, unit.form)
     # The emitter leaves nothing for TVM's pipeline to lower, and its simplifier does not respect NaN.
-    source = tvm.IRModule({unit.name: function.with_attr("target", target)})
-    return source, tvm.get_global_func("target.build.llvm")(source, target)
+    return generate(function, unit.name, target)
 
 
 @functools.cache

@@ -6,7 +6,9 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_void_p
+from ctypes import c_void_p
+
+from cuda.bindings.driver import cuCtxGetCurrent, cuLaunchKernelEx
 
 from moec.backends.cuda import libcuda
 from moec.backends.cuda.launch import (
@@ -21,12 +23,9 @@ from moec.backends.cuda.launch import (
     TensorMap,
     TensorMapParam,
 )
-from moec.backends.cuda.libcuda import LaunchAttribute, LaunchConfig
 from moec.errors import TargetError
 
 ADDRESSES_KEPT = 512  # encodings kept for each tensor map: all of a model's layers may share one launcher
-
-_DEPENDENT = ctypes.pointer(LaunchAttribute(libcuda.LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=1))
 
 # A parameter is the number of a cell in one of a frame's three tables.
 _MAPS, _ADDRESSES, _CONSTANTS = range(3)
@@ -41,8 +40,6 @@ class Launcher:
 
     def __init__(self, launches: Sequence[Launch], binaries: Sequence[Binary], device: int) -> None:
         self._device = libcuda.open_device(device)
-        self._get_context = self._device.driver.cuCtxGetCurrent
-        self._launch = self._device.driver.cuLaunchKernelEx
         self._maps: list[tuple[int, int, Callable[[int], bytes]]] = []  # slot, offset, encoder
         self._addresses: dict[tuple[int, int], int] = {}  # the cell of each slot and offset
         self._constants: list[int] = []
@@ -61,9 +58,10 @@ class Launcher:
         except IndexError:  # other threads hold them all
             frame = _Frame(self)
         try:
-            if result := self._get_context(frame.context_out):
-                raise self._device.error("cuCtxGetCurrent", result)
-            if frame.context.value == self._device.context:
+            result, context = cuCtxGetCurrent()
+            if result:
+                raise libcuda.failure("cuCtxGetCurrent", result)
+            if int(context) == self._device.context:
                 self._enqueue(frame, pointers, stream)
             else:
                 with self._device.current():
@@ -77,12 +75,11 @@ class Launcher:
             frame.maps.raw = b"".join([encode(pointers[slot] + offset) for slot, offset, encode in self._maps])
         if stream != frame.stream:
             for config in frame.configs:
-                config.stream = stream
+                config.hStream = stream
             frame.stream = stream
-        launch = self._launch
         for name, arguments in frame.calls:
-            if result := launch(*arguments):
-                raise self._device.error(f"launching {name}", result)
+            if result := cuLaunchKernelEx(*arguments)[0]:
+                raise libcuda.failure(f"launching {name}", result)
 
     def _place(self, launch: Launch, binary: Binary) -> list[_Cell]:
         """Give each of the entry point's parameters a cell."""
@@ -127,15 +124,12 @@ class _Frame:
         starts = [ctypes.addressof(table) for table in (self.maps, self.addresses, self.constants)]
         widths = (TENSOR_MAP_BYTES, 8, 8)
 
-        self.context = c_void_p()
-        self.context_out = byref(self.context)
         self.stream = 0
-        self.configs = []
+        self.configs, self.params = [], []
         self.calls = []
         for launch, binary, function, cells in launcher._kernels:
-            config = LaunchConfig((launch.blocks, 1, 1), (binary.threads, 1, 1), binary.shared)
-            if launch.source.dependent:
-                config.attributes, config.attribute_count = _DEPENDENT, 1
+            config = libcuda.launch_config(launch.blocks, binary.threads, binary.shared, launch.source.dependent)
             params = (c_void_p * len(cells))(*[starts[table] + widths[table] * cell for table, cell in cells])
             self.configs.append(config)
-            self.calls.append((binary.name, (byref(config), function, byref(params), None)))
+            self.params.append(params)
+            self.calls.append((binary.name, (config, function, ctypes.addressof(params), 0)))

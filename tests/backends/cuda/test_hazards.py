@@ -7,7 +7,6 @@ from functools import cache
 import pytest
 import torch
 
-import moec
 from moec.backends import base
 from moec.backends.cuda import build as builder
 from moec.backends.cuda import hazards as rules
@@ -125,11 +124,8 @@ def test_an_unsafe_binary_is_neither_given_out_nor_cached(tmp_path, monkeypatch)
 @pytest.fixture
 def released(monkeypatch):
     """The program of an INT4 bundle that moec 0.1.0 exported."""
-    monkeypatch.setattr(bundle, "_loaded", {})
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-    moec.load(ROOT / "tests/stored/0.1.0/h100-int4")
-    (loaded,) = bundle._loaded.values()
-    return loaded.variants[0].executable
+    return bundle.load(ROOT / "tests/stored/0.1.0/h100-int4").variants[0].executable
 
 
 def test_the_first_releases_weight_only_kernels_break_the_rules_and_are_rebuilt(released, mock_cuda):

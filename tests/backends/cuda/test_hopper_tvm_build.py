@@ -148,13 +148,11 @@ def test_launches_reach_the_driver(mock_cuda):
 SERVER = """
 import sys
 sys.modules.update(tvm=None, tvm_ffi=None, triton=None)  # importing any of these is an error
-import pathlib, torch
-from moec.backends.cuda import libcuda
+import ctypes, pathlib, torch
 from moec.backends.cuda.launcher import Launcher
 from moec.bundles import bundle
 
-libcuda.LIBRARY = sys.argv[1]
-libcuda.ctypes.CDLL(sys.argv[1]).mock_log_to(sys.argv[2].encode())
+ctypes.CDLL(sys.argv[1]).mock_log_to(sys.argv[2].encode())
 program = bundle.load(pathlib.Path("out")).variants[0].executable
 Launcher(program.launches(32768)[0], program.binaries, 0)([slot << 40 for slot in range(1, 7)], 9)
 """

@@ -9,10 +9,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 from moec.backends.cuda import launcher as cuda
-from moec.backends.cuda import libcuda
 from moec.backends.cuda.build import build, build_all
 from moec.backends.cuda.launch import IntParam, Launch, PointerParam, Region, TensorMap, TensorMapParam
 from moec.backends.cuda.launcher import Launcher
+from moec.backends.cuda.libcuda import driver_release
 from moec.backends.cuda.triton.frontend import load_kernel
 from moec.errors import TargetError
 from moec.ir.dtype import F16, F32, I32
@@ -62,10 +62,9 @@ def test_launches_reach_the_driver(mock_cuda):
 def launch_both_ways(folder):
     """What the driver sees from Triton's JIT and launcher, and from ours. Takes over the process's driver."""
     os.environ |= {"TRITON_CACHE_DIR": str(folder), "TRITON_LIBCUDA_PATH": str(folder), "TRITON_DEFAULT_FP_FUSION": "1"}
-    mock = MockCuda(folder, soname=True)
+    mock = MockCuda(folder)
     mock.set("version", 13020)  # releases differ in whether they mend what older drivers encode
     mock.set_device(0)
-    libcuda.LIBRARY = str(mock.path)
 
     import triton
     from triton.backends.nvidia.driver import CudaDriver
@@ -101,6 +100,7 @@ def launch_both_ways(folder):
     return theirs, mock.launches(), cubins
 
 
+@pytest.mark.skipif(driver_release() is not None, reason="the mock cannot stand in for a real driver")
 def test_same_cubins_and_arguments_as_tritons_own_launcher(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEC_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # moec leaves folders out of it
@@ -185,9 +185,9 @@ def test_argument_that_does_not_fit(mock_cuda, position, argument):
         launcher(dataclasses.replace(GEMM, args=args))
 
 
-def test_missing_device_or_driver(mock_cuda, monkeypatch, tmp_path):
+def test_missing_device_or_driver(mock_cuda):
     with pytest.raises(TargetError, match="cuDeviceGet failed"):
         launcher(ADD, device=2)
-    monkeypatch.setattr(libcuda, "LIBRARY", str(tmp_path / "absent.so"))
-    with pytest.raises(TargetError, match="cannot load the CUDA driver"):
+    mock_cuda.set("version", 0)
+    with pytest.raises(TargetError, match="cuInit failed with CUDA error 100"):
         launcher(ADD)

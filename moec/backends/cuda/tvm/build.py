@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import re
-import sys
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
+
+from cuda.bindings import nvrtc
 
 from moec.backends.base import compiler_release
 from moec.backends.cuda.launch import (
@@ -55,33 +54,19 @@ def candidates(source: Source) -> Iterator[Binary]:
 
 
 @functools.cache
-def _nvrtc() -> ctypes.CDLL:
-    """The one that torch's CUDA build brings, or else the system's."""
-    brought = [path for root in sys.path for path in sorted(Path(root).glob("nvidia/*/lib/libnvrtc.so.*"))[::-1]]
-    for path in brought:
-        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-            ctypes.CDLL(str(builtins))  # NVRTC asks for it by name, which finds it only if it is loaded
-        return ctypes.CDLL(str(path))
-    for name in ("libnvrtc.so.13", "libnvrtc.so.12"):
-        try:
-            return ctypes.CDLL(name)
-        except OSError:
-            continue
-    raise TargetError("building TVM's Hopper kernels needs NVRTC: pip install nvidia-cuda-nvrtc")
-
-
-@functools.cache
 def can_build() -> bool:
     try:
-        return bool(compiler_release("tvm") and _nvrtc())
+        return bool(compiler_release("tvm") and nvrtc_version())
     except TargetError:
         return False
 
 
 def nvrtc_version() -> tuple[int, int]:
-    major, minor = c_int(), c_int()
-    _nvrtc().nvrtcVersion(byref(major), byref(minor))
-    return major.value, minor.value
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError:  # no library
+        raise TargetError("building TVM's Hopper kernels needs NVRTC: pip install nvidia-cuda-nvrtc") from None
+    return major, minor
 
 
 @functools.cache
@@ -106,27 +91,22 @@ def _wgmma(dtype: str, columns: int) -> str:
 
 def _compile(source: Source) -> tuple[str, bytes]:
     """The log and the cubin."""
-    nvrtc, program, headers = _nvrtc(), c_void_p(), _headers()
-
-    def strings(*items: bytes) -> ctypes.Array:
-        return (c_char_p * len(items))(*items)
+    texts, names = ([item.encode() for item in items] for items in (_headers().values(), _headers()))
+    _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", len(names), texts, names)
 
     def fetch(what: str) -> bytes:
-        size = c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, byref(size))
-        getattr(nvrtc, f"nvrtcGet{what}")(program, found := ctypes.create_string_buffer(size.value))
-        return found.raw
+        _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, found := bytearray(size))
+        return bytes(found)
 
-    texts, names = (strings(*map(str.encode, items)) for items in (headers.values(), headers))
-    nvrtc.nvrtcCreateProgram(byref(program), source.text.encode(), b"kernel.cu", len(headers), texts, names)
     try:
         # NVRTC's own cache would start the driver, and what it holds comes without the assembler's log.
-        options = (*_OPTIONS, *[b"--no-cache"] * (nvrtc_version() >= (12, 9)))
-        failed = nvrtc.nvrtcCompileProgram(program, len(options), strings(*options))
+        options = [*_OPTIONS, *([b"--no-cache"] if nvrtc_version() >= (12, 9) else [])]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if failed:
             cause = next((line for line in log.splitlines() if "error" in line or "fatal" in line), f"error {failed}")
             raise TargetError(f"NVRTC cannot build {source.name}: {cause}")
         return log, fetch("CUBIN")
     finally:
-        nvrtc.nvrtcDestroyProgram(byref(program))
+        nvrtc.nvrtcDestroyProgram(program)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import tvm
 from tvm import tirx
 from tvm.ir import PointerType
 
@@ -17,6 +16,7 @@ from moec.backends.cuda.tvm.ring import RingEmitter
 from moec.backends.cuda.tvm.shared import BARRIER_BYTES, SharedPlan
 from moec.backends.cuda.tvm.specialise_warps import resident_blocks
 from moec.backends.tirx.code import Value
+from moec.backends.tirx.internals import cuda_text
 from moec.ir import tile as t
 from moec.ir.expr import Const
 from moec.ir.warps import (
@@ -40,11 +40,8 @@ def emit(kernel: t.TileKernel, name: str, params: Mapping[Operand, Param], plan:
     values = {operand: tirx.Var(param.name, kinds.get(type(param), "int64")) for operand, param in params.items()}
     code = CudaCode()
     _Emitter(kernel, code, values, plan).run()
-    target = tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
-    attributes = {"global_symbol": name, "target": target, "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH}
-    function = tirx.PrimFunc(list(values.values()), code.finish()).with_attr(attributes)
-    # The emitter leaves nothing for TVM's pipeline to lower, and its simplifier does not respect NaN.
-    text = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: function}), target).inspect_source()
+    function = tirx.PrimFunc(list(values.values()), code.finish())
+    text = cuda_text(function, name)
     # `setmaxnreg` needs the second bound. Without it, the assembler aims at as many resident blocks as it likes.
     resident = resident_blocks(kernel)
     bounds = f"{plan.threads}, {resident}" if resident else plan.threads
