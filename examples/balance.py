@@ -1,11 +1,12 @@
 """Trains a small character model three times, and plots its experts' load: with no balancing, with the Switch
 auxiliary loss, and with the bias rule. It takes about a minute on a CPU.
 
-python examples/balance.py [--steps 700] [--out balance.png]
+python examples/balance.py [--steps 700] [--micro-batches 1] [--scaler] [--out balance.png]
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -34,30 +35,47 @@ class Model(nn.Module):
         return self.head(self.moe(self.norm(x), residual=x))
 
 
-def train(steps: int, losses: moec.Losses | None = None, bias_rule: bool = False) -> tuple[Tensor, Tensor]:
+def accumulate(model: Model, batches: Sequence[Tensor], scaler: torch.amp.GradScaler) -> Tensor:
+    """Adds the gradients of the micro-batches' mean loss, and gives their mean error."""
+    errors = []
+    for windows in batches:
+        error = cross_entropy(model(windows[:, :-1]), windows[:, -1])
+        loss = error + moec.aux_loss(model) if model.moe.losses else error
+        scaler.scale(loss / len(batches)).backward()
+        errors.append(error.detach())
+    return torch.stack(errors).mean()
+
+
+def train(
+    steps: int, parts: int, scaled: bool, losses: moec.Losses | None = None, bias_rule: bool = False
+) -> tuple[Tensor, Tensor]:
     """Each step's loss, and its load on each expert."""
     torch.manual_seed(0)
-    model = Model(losses)
+    model, scaler = Model(losses), torch.amp.GradScaler("cpu", enabled=scaled)
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     errors, counts = [], []
     for _ in range(steps):
         windows = TEXT[torch.randint(len(TEXT) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT + 1)]
-        loss = cross_entropy(model(windows[:, :-1]), windows[:, -1])
-        loss.backward()  # the layer adds the gradients of its own `losses`
-        optimiser.step()
+        errors.append(accumulate(model, windows.chunk(parts), scaler))
+        scaler.step(optimiser)
+        scaler.update()
         optimiser.zero_grad()
         loads = moec.update_bias(model) if bias_rule else moec.expert_load(model, reset=True)
-        errors.append(loss.detach())
         counts.append(loads["moe"].counts)
     return torch.stack(errors), torch.stack(counts)
 
 
-def main(steps: int = typer.Option(700, min=WINDOW), out: Path = Path("balance.png")) -> None:
+def main(
+    steps: int = typer.Option(700, min=WINDOW),
+    micro_batches: int = typer.Option(1, min=1, max=BATCH),
+    scaler: bool = False,
+    out: Path = Path("balance.png"),
+) -> None:
     steps -= steps % WINDOW
     runs = {
-        "No balancing": train(steps),
-        "Auxiliary loss, weight 0.01": train(steps, losses=moec.Losses(switch=0.01)),
-        "Bias rule, rate 0.001": train(steps, bias_rule=True),
+        "No balancing": train(steps, micro_batches, scaler),
+        "Auxiliary loss, weight 0.01": train(steps, micro_batches, scaler, losses=moec.Losses(switch=0.01)),
+        "Bias rule, rate 0.001": train(steps, micro_batches, scaler, bias_rule=True),
     }
     figure = Figure(figsize=(13, 4), layout="constrained")
     panels = figure.subplots(1, len(runs), sharey=True)

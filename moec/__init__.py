@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from moec.integrations.transformers.patch import patch as patch
     from moec.integrations.transformers.patch import unpatch as unpatch
     from moec.integrations.transformers.pretrained import from_pretrained as from_pretrained
+    from moec.nn.balance import aux_loss as aux_loss
     from moec.nn.balance import expert_load as expert_load
     from moec.nn.balance import scale_losses as scale_losses
     from moec.nn.balance import update_bias as update_bias
@@ -63,6 +64,7 @@ _HOMES = {
     "Placement": "moec.parallel.placement",
     "SwitchMoE": "moec.nn.routers",
     "attach_loss": "moec.nn.losses",
+    "aux_loss": "moec.nn.balance",
     "clip_grad_norm_": "moec.parallel.layer",
     "compile": "moec.runtime.compiled",
     "count_load": "moec.nn.load",

@@ -1,5 +1,7 @@
 """The errors that moec raises on purpose. The command line prints each as one line."""
 
+import math
+
 
 class MoecError(Exception):
     """Base of every error below."""
@@ -35,3 +37,8 @@ class ExchangeError(MoecError, RuntimeError):
 
 class SimulationError(MoecError, RuntimeError):
     """A simulated kernel did something that would be undefined on a GPU."""
+
+
+def check_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise InputError(f"{name} must be a finite number that is not negative, not {value!r}")

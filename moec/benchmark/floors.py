@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from moec import torch_private
 from moec.benchmark.result import INFERENCE, Rates, Work
 from moec.ir.formats import FORMATS
 from moec.spec import LayerSpec
@@ -62,7 +63,7 @@ def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
         if kind == torch.float8_e4m3fn:
             a, b = torch.randn(2, side, side, device=device).to(kind)
             one = torch.ones((), device=device)
-            return 2 * side**3 / seconds(lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16))
+            return 2 * side**3 / seconds(lambda: torch_private.fp8_product(a, b.T, one))
         a, b, product = torch.randn(3, side, side, dtype=kind, device=device)
         return 2 * side**3 / seconds(lambda: torch.mm(a, b.T, out=product))
 
@@ -72,5 +73,5 @@ def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
         # Not `copy_`, which a graph may hand to the copy engines: a layer's bytes move through a kernel.
         bandwidth=2 * size / seconds(lambda: torch.neg(source, out=copy)),
         flops=max(map(product_rate, kinds)),
-        launch=seconds(lambda: torch.cuda._sleep(0)) if device.type == "cuda" else 0.0,
+        launch=seconds(lambda: torch_private.spin_gpu(0)) if device.type == "cuda" else 0.0,
     )

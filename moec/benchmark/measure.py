@@ -24,11 +24,11 @@ from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
 from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row, Timing
 from moec.benchmark.unpacked import unpacked
 from moec.benchmark.verify import Verifier
+from moec.checkpoints.packing import packed_formats
 from moec.errors import TargetError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.ir.interpret import interpret
-from moec.nn.packing import packed_formats
 from moec.runtime import layout
 from moec.runtime.check import learns
 from moec.runtime.compiled import CompiledLayer

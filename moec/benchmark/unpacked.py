@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from moec.benchmark.peers.base import Call, Setting
+from moec.checkpoints.packing import packed_formats
 from moec.ir.interpret import dequantize
-from moec.nn.packing import packed_formats
 
 
 def unpacked(setting: Setting, call: Call, keywords: Collection[str]) -> Call:

@@ -12,9 +12,9 @@ from torch import Tensor
 from moec.checkpoints.block import Block
 from moec.checkpoints.files import Checkpoint
 from moec.checkpoints.matrix import FLOATS, Matrix
+from moec.checkpoints.packing import pack
 from moec.errors import InputError, SpecError
 from moec.ir.formats import FORMATS, Format
-from moec.nn.packing import pack
 from moec.runtime import layout
 from moec.runtime.definition import Definition
 from moec.spec import LayerSpec, checks

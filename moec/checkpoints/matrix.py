@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from moec.checkpoints.files import Checkpoint
+from moec.checkpoints.packing import pack, row_pieces
 from moec.errors import InputError
 from moec.ir.dtype import F8, U8
 from moec.ir.formats import FORMATS, Format
 from moec.ir.interpret import dequantize
-from moec.nn.packing import pack, row_pieces
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _FOUR_BIT = {"mxfp4": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2), "int4": (torch.int32, torch.uint8)}

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moec.checkpoints.packing import format_named, pack, pack_all, packed_formats
 from moec.errors import InputError
 from moec.integrations.transformers import adapters, internals, packed
 from moec.integrations.transformers.experts import find_experts, naming
 from moec.integrations.transformers.patch import patch
 from moec.integrations.transformers.weights import Packing, Weights
 from moec.nn.moe import MoE
-from moec.nn.packing import format_named, pack, pack_all, packed_formats
 from moec.spec import LayerSpec
 
 

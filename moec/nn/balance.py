@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moec.errors import InputError
-from moec.nn.load import Load, check_number, read
+from moec.errors import InputError, check_number
+from moec.nn.auxiliary import collect
+from moec.nn.load import Load, read
 from moec.nn.moe import MoE
 
 
@@ -47,21 +48,34 @@ def update_bias(model: nn.Module, rate: float = 1e-3, group: dist.ProcessGroup |
     return loads
 
 
-def scale_losses(model: nn.Module, scale: float | Tensor) -> None:
-    """Multiply the gradients of the layers' own `losses` by `scale`, from the next forward pass on.
+def aux_loss(model: nn.Module) -> Tensor:
+    """The sum of the layers' own `losses`, over the training passes since the last call. Add it to the training loss.
 
-    Give it the factor that the training loss gets before `backward`: one over the accumulation steps, times a
-    GradScaler's scale.
+    Its gradient follows whatever then happens to that loss, such as a division for accumulation or a GradScaler.
+    """
+    layers = _with_losses(model)
+    return collect([layer.account for layer in layers], next(layers[-1].parameters()).device)
+
+
+def scale_losses(model: nn.Module, scale: float | Tensor) -> None:
+    """For pipeline stages, which never see the training loss: give the layers' own `losses` this gradient.
+
+    It holds from the next forward pass on, for passes that `aux_loss` does not add. Give it the factor that the
+    training loss gets before `backward`: one over the accumulation steps, times a GradScaler's scale.
     """
     if not isinstance(scale, Tensor):
         check_number("scale", scale)
     elif scale.numel() != 1:
         raise InputError(f"scale must be one number, and has shape {list(scale.shape)}")
+    for layer in _with_losses(model):
+        layer.loss_scale = scale.detach().reshape(()).clone() if isinstance(scale, Tensor) else scale
+
+
+def _with_losses(model: nn.Module) -> list[MoE]:
     layers = [layer for layer in _counted(model).values() if isinstance(layer, MoE) and layer.losses]
     if not layers:
         raise InputError(f"no layer of {type(model).__name__} is a moec.MoE with `losses`")
-    for layer in layers:
-        layer.loss_scale = scale.detach().reshape(()).clone() if isinstance(scale, Tensor) else scale
+    return layers
 
 
 def _counted(model: nn.Module) -> dict:

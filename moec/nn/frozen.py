@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError
+from moec.torch_private import own_parameters
 
 
 def packed_tensors(module: nn.Module) -> list[Tensor]:
     """The module's own packed weights and their scales."""
-    own = {name: tensor for name, tensor in module._parameters.items() if tensor is not None}
+    own = {name: tensor for name, tensor in own_parameters(module).items() if tensor is not None}
     return [own[each] for name in own if f"{name}_scale" in own for each in (name, f"{name}_scale")]
 
 
@@ -37,7 +38,7 @@ def keeping_dtypes(convert: Callable[[Tensor], Tensor], tensors: Iterable[Tensor
 
 def prepare_to_load(module: nn.Module, state: Mapping[str, Tensor], prefix: str) -> None:
     """Refuse weights in another format, whose codes `load_state_dict` would convert as if they were values."""
-    own = {name: tensor for name, tensor in module._parameters.items() if tensor is not None}
+    own = {name: tensor for name, tensor in own_parameters(module).items() if tensor is not None}
     scales = []
     for name, weight in own.items():
         given, given_scale = state.get(prefix + name), state.get(f"{prefix}{name}_scale")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moec import torch_private
 from moec.errors import InputError
 
 
@@ -66,20 +66,26 @@ def routing_agreement(first: Tensor, second: Tensor, mask: Tensor | None = None)
     return torch.where(slots > 0, shared / slots, 1.0)
 
 
-def _first_pass_of_checkpoint() -> bool:
-    """A reentrant checkpoint's first pass looks like `no_grad`, but an autograd function turns forward mode off too."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 def training_pass() -> bool:
     """Whether a backward pass may follow. Compiled code cannot tell a checkpoint from `no_grad` until it runs."""
-    return torch.is_grad_enabled() or torch.compiler.is_compiling() or _first_pass_of_checkpoint()
+    return torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_private.in_autograd_function()
+
+
+def is_counted(grad_enabled: bool) -> bool:
+    """Whether what runs now is a training pass, and not a checkpoint's repetition of one."""
+    return not torch_private.in_backward() and (grad_enabled or torch_private.in_autograd_function())
 
 
 def _add_once(totals: Tensor, values: Tensor, start: int, grad_enabled: bool) -> None:
-    recomputed = torch._C._current_graph_task_id() != -1
-    if not recomputed and (grad_enabled or _first_pass_of_checkpoint()):
+    if is_counted(grad_enabled):
         totals[start : start + len(values)] += values
+
+
+def _add_batch(
+    _: object, dims: tuple[int | None, ...], totals: Tensor, values: Tensor, *rest: object
+) -> tuple[None, None]:
+    torch.ops.moec.add_once(totals, values.sum(dims[1]), *rest)
+    return None, None
 
 
 # An op, so that compiled code too asks at each run whether it is being recomputed.
@@ -87,6 +93,7 @@ _library = torch.library.Library("moec", "FRAGMENT")
 _library.define("add_once(Tensor(a!) totals, Tensor values, int start, bool grad_enabled) -> ()")
 _library.impl("add_once", _add_once, "CompositeExplicitAutograd")
 torch.library.register_fake("moec::add_once", lambda *_: None, lib=_library)
+torch.library.register_vmap("moec::add_once", _add_batch, lib=_library)
 
 
 class Tally:
@@ -127,8 +134,3 @@ def read(tallies: Sequence[Tally], group: dist.ProcessGroup | None = None) -> li
     parts = totals.split([tally.experts + 3 for tally in tallies])
     parts = tuple(part.to(tally.totals.device) for part, tally in zip(parts, tallies, strict=True))
     return [Load(part[:-3].long(), part[-3].long(), (part[-2] / part[-1].clamp(min=1)).float()) for part in parts]
-
-
-def check_number(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise InputError(f"{name} must be a finite number that is not negative, not {value!r}")

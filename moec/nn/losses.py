@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moec.errors import InputError
-from moec.nn.load import check_number, count_load, count_rows, real_tokens
+from moec.errors import InputError, check_number
+from moec.nn.auxiliary import refuse_export
+from moec.nn.load import count_load, count_rows, real_tokens
 
 
 @dataclass(frozen=True)
 class Losses:
-    """The weight of each loss that a `moec.MoE` adds to its own gradients."""
+    """The weight of each loss that a `moec.MoE` computes in a training pass, for `moec.aux_loss`."""
 
     switch: float = 0.0
     sequence: float = 0.0
@@ -83,9 +84,15 @@ def _imbalance(counts: Tensor, shares: Tensor, tokens: Tensor) -> Tensor:
 
 
 class _Attach(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, out: Tensor, loss: Tensor) -> Tensor:
+    def forward(out: Tensor, loss: Tensor) -> Tensor:
         return out.detach()  # `out` itself would come back as a view that may not be changed in place
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        """The gradient is a constant."""
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,6 +102,8 @@ class _Attach(torch.autograd.Function):
 def attach_loss(out: Tensor, loss: Tensor) -> Tensor:
     """`out`, with `loss` added to whatever is differentiated through it.
 
-    A loss that is kept aside has no gradient under reentrant checkpointing, nor across pipeline stages. This one has.
+    The gradient of `loss` is exactly 1, so it comes already scaled. Unlike a loss that is kept aside, it has that
+    gradient under reentrant checkpointing and across pipeline stages too.
     """
+    refuse_export()
     return _Attach.apply(out, loss.float())

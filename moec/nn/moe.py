@@ -11,16 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moec.checkpoints.packing import pack, pack_all, packed_formats, random_codes
 from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
+from moec.nn.auxiliary import Account
 from moec.nn.frozen import converted_dtype, keeping_dtypes, packed_tensors, prepare_to_load
 from moec.nn.load import Load, Tally, read, training_pass
-from moec.nn.losses import Losses, attach_loss, sequence_loss, switch_loss, z_loss
-from moec.nn.packing import pack, pack_all, packed_formats, random_codes
+from moec.nn.losses import Losses, sequence_loss, switch_loss, z_loss
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
+from moec.torch_private import own_parameters
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -52,8 +54,8 @@ class MoE(nn.Module):
     The weights are plain and trainable, whatever format the spec names. With `packed`, the experts' are in that
     format, frozen, and keep their dtypes too, as do their scales.
 
-    A training pass, which is one in training mode and outside `no_grad`, counts each expert's load, and adds the
-    gradients of `losses` to those that come back through the output.
+    A training pass, which is one in training mode and outside `no_grad`, counts each expert's load, and computes
+    `losses`, which `moec.aux_loss` gives.
 
     With `expert_parallel`, each rank of that mesh or group holds some of the experts, and passes its own tokens. All
     of them must make the layer, and every call, together. A `placement` says which rank holds which, for serving.
@@ -94,7 +96,8 @@ class MoE(nn.Module):
         if packed and not spec.scales:
             raise InputError("packed=True needs a spec with a weight format, such as spec.quantized('fp8')")
         self.spec, self.losses, self.packed, self._dtype = spec, losses, False, dtype
-        self.loss_scale: float | Tensor = 1.0  # see `moec.scale_losses`
+        self.loss_scale: float | Tensor | None = None  # see `moec.scale_losses`
+        self.account = Account()
         plain = spec.quantized("model")
         self.op = compile(plain, target, backend, simulate, recompute=recompute, batch_invariant=batch_invariant)
         # By entry point, and by whether the caller replays ids, which leaves the buffers unread.
@@ -119,9 +122,11 @@ class MoE(nn.Module):
         if sharded:
             from moec.parallel.layer import distribute  # DTensor is slow to import
 
-            distribute(self, expert_parallel, placement, device)
+            self.op = distribute(self, self.op.definition, expert_parallel, placement, device)
+            self.sharding = self.op.sharding
         elif packed and not (place := torch.empty(0, device=device)).is_meta:
             self.to_empty(device=place.device)
+        self.moec_tally.move(next(self.parameters()).device)
         self.reset_parameters()
 
     @classmethod
@@ -172,6 +177,7 @@ class MoE(nn.Module):
         tensors |= made._unpublished(tensors["router"])
         if made.sharding:
             made.sharding.adopt(made, tensors)
+            made.moec_tally.move(tensors["router"].device)
         else:
             made.load_state_dict(tensors, assign=True)
         return made.eval()
@@ -194,7 +200,7 @@ class MoE(nn.Module):
     def reset_parameters(self) -> None:
         """Matrices start as those of `nn.Linear` do, biases at zero, and scales at one."""
         if self.sharding:
-            return self.sharding.reset(self, self._needs["forward", False])
+            return self.sharding.reset(self._own("forward", {}), self._fill)
         for name in self._needs["forward", False]:
             self._fill(name, getattr(self, name))
 
@@ -240,7 +246,7 @@ class MoE(nn.Module):
         if losses is not None:
             loss = self._loss(losses, routing, mask)
             self.moec_tally.add_loss(loss)
-            y = attach_loss(y, loss * self.loss_scale)
+            y = self.account.attach(y, loss, self.loss_scale)
         return (y, routing) if return_routing else y
 
     def _routed(self, x: Tensor, mask: Tensor | None, scored: bool, extra: Extra) -> tuple[Tensor, Routing]:
@@ -284,8 +290,7 @@ class MoE(nn.Module):
         super().__setattr__(name, value)
 
     def _own(self, entry: str, extra: Extra) -> Extra:
-        # `getattr` finds a parameter only after a failed look-up, which is slow beside a decode step.
-        own, names = self._parameters, self._needs[entry, extra.get("ids") is not None]
+        own, names = own_parameters(self), self._needs[entry, extra.get("ids") is not None]
         return {name: own[name] if name in own else getattr(self, name) for name in names}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -297,7 +302,7 @@ class MoE(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         if self.sharding:
-            self.sharding.before_loading(self, state_dict, prefix)
+            self.sharding.before_loading(self, state_dict, prefix, self.spec.scales)
         prepare_to_load(self, state_dict, prefix)
         table, own = state_dict.get(f"{prefix}hash_table"), self._buffers.get("hash_table")
         if isinstance(table, Tensor) and own is not None and table.dim() == 2 and len(table) != len(own):

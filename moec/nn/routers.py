@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, softplus
 
-from moec.errors import InputError, SpecError
-from moec.nn.load import check_number, real_tokens
+from moec.errors import InputError, SpecError, check_number
+from moec.nn.load import real_tokens
 from moec.nn.moe import Extra, MoE, Routing
 from moec.spec import LayerSpec
 
@@ -154,7 +154,9 @@ class ExpertChoiceMoE(_FrontEnd):
         out = self._experts(rows.index_select(0, tokens.flatten()), ids.view(-1, 1), gates.view(-1, 1), {})
         y = torch.zeros_like(rows, dtype=torch.float32).index_add(0, tokens.flatten(), out.float()).view(x.shape)
         if (residual := extra.get("residual")) is not None:
-            y = y + residual
+            if residual.shape not in (x.shape, rows.shape):
+                raise InputError(f"`residual` has shape {list(residual.shape)}, and this layer needs {list(x.shape)}")
+            y = y + residual.reshape_as(y)
         taken = torch.full_like(merits, -1, dtype=torch.int64).scatter(0, tokens, ids)
         dropped = real & (taken < 0).all(-1, keepdim=True)
         return y.to(out.dtype), Routing(taken.view(scores.shape), logits, scores, dropped.view(*x.shape[:-1], 1))

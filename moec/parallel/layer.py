@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,23 +12,26 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from moec.errors import InputError
-from moec.nn.load import check_number
-from moec.nn.moe import MoE
+from moec.errors import InputError, check_number
 from moec.parallel.group import Device, agree, mesh_of, own_device
 from moec.parallel.op import ShardedLayer
 from moec.parallel.placement import Placement, check_count
 from moec.parallel.weights import Sharding
 from moec.passes.graph.shard import per_expert
 from moec.runtime import layout
+from moec.runtime.definition import Definition
 from moec.scheduling.shape import MAX_TOKENS
+from moec.spec import LayerSpec
+from moec.torch_private import hide_from_ddp, under_fsdp
 
 
-def distribute(layer: MoE, ranks: object, placement: Placement | None, device: Device) -> None:
-    """Give a layer that is on the meta device its share of the weights, and the op that runs the exchanges."""
+def distribute(
+    layer: nn.Module, definition: Definition, ranks: object, placement: Placement | None, device: Device
+) -> ShardedLayer:
+    """Give a layer that is on the meta device its share of the weights, and make the op that runs the exchanges."""
     if ranks is None:
         raise InputError("a placement needs expert_parallel, the ranks that it places experts on")
-    mesh, spec, definition = mesh_of(ranks, device), layer.spec, layer.op.definition
+    mesh, spec = mesh_of(ranks, device), cast(LayerSpec, layer.spec)
     tensors = dict((*layer.named_parameters(), *layer.named_buffers()))
     facts = {
         **(fields := spec.to_dict()),
@@ -38,14 +41,13 @@ def distribute(layer: MoE, ranks: object, placement: Placement | None, device: D
         **{name: f"{tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items() if name not in fields},
     }
     agree(facts, mesh)  # first, so that every rank gets the same error
-    layer.sharding = sharding = Sharding(mesh, spec.experts, placement, device)
+    sharding = Sharding(mesh, spec.experts, placement, device)
     if placement and placement.replicated and definition.batch_invariant:
         raise InputError("a token's replica depends on its position, so batch_invariant needs a placement with none")
 
     graph = definition.graph()
     inputs = per_expert(graph)
     sharding.divided = frozenset(name for name in tensors if layout.supplied(graph, name)[0].name in inputs)
-    layer.op = ShardedLayer(definition, sharding)
     home = "meta" if torch.empty(0, device=device).is_meta else sharding.device
     for name, whole in tensors.items():
         shape = (len(sharding.held), *whole.shape[1:]) if name in sharding.divided else whole.shape
@@ -53,6 +55,7 @@ def distribute(layer: MoE, ranks: object, placement: Placement | None, device: D
     layer.register_state_dict_post_hook(_after_saving)
     if not all(sharding.placement.held):
         layer.register_forward_pre_hook(_refuse_fsdp)
+    return ShardedLayer(definition, sharding)
 
 
 def share_of(
@@ -71,7 +74,7 @@ def _after_saving(layer: Any, state: dict[str, Any], prefix: str, _: Any) -> Non
 
 def _refuse_fsdp(layer: Any, _: Any) -> None:
     """FSDP's backward pass would fail on a rank's empty gradient, and leave the others waiting."""
-    if getattr(layer, "_is_fsdp_managed_module", False) and torch.is_grad_enabled():
+    if under_fsdp(layer) and torch.is_grad_enabled():
         even = layer.sharding.even
         raise InputError(f"FSDP needs an expert on every rank, and {even.experts} on {even.ranks} leave the last none")
 
@@ -79,7 +82,7 @@ def _refuse_fsdp(layer: Any, _: Any) -> None:
 def _sharded(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a layer or a model, not {type(model).__name__}")
-    layers = {name: one for name, one in model.named_modules() if isinstance(one, MoE) and one.sharding}
+    layers = {name: one for name, one in model.named_modules() if isinstance(vars(one).get("sharding"), Sharding)}
     if not layers:
         raise InputError(f"{type(model).__name__} holds no moec.MoE with expert_parallel")
     return layers
@@ -108,7 +111,7 @@ def fixed_exchange(model: nn.Module, max_tokens: int) -> Iterator[None]:
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     """DDP, with these options, around everything but the expert-parallel layers, which average their own gradients."""
     ranks = sorted(dist.get_process_group_ranks(options.get("process_group") or dist.group.WORLD))
-    ignored = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored: list[str] = []
     for path, layer in _sharded(model).items():
         if (own := sorted(layer.sharding.mesh.mesh.flatten().tolist())) != ranks:
             raise InputError(
@@ -116,7 +119,7 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
                 "give it a mesh of two dimensions, with the experts along the second"
             )
         ignored += [name for name, _ in (*layer.named_parameters(path), *layer.named_buffers(path))]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    hide_from_ddp(model, ignored)
     return DistributedDataParallel(model, **options)
 
 

@@ -27,6 +27,7 @@ from moec.runtime.definition import Definition, decode
 from moec.runtime.devices import resolve_target
 from moec.runtime.kinds import Example
 from moec.runtime.ops import unwritten
+from moec.torch_private import untracked_view
 
 _CHECKS_KEPT = 4096
 _PER_TOKEN = frozenset(("x", "router_input", "token_ids", "ids", "gates", "residual"))
@@ -105,7 +106,7 @@ class Call:
         names = self.program.names.results.values()
         # The results are this call's own. As views they would lose FSDP's hooks to an in-place `+=`.
         results = zip(names, self.shapes, strict=True)
-        return [torch.ops.aten._unsafe_view(self.values[name], shape) for name, shape in results]
+        return [untracked_view(self.values[name], shape) for name, shape in results]
 
     def parts(self) -> list[Part]:
         """Those that this rank runs, in order."""

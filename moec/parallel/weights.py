@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from moec.errors import InputError
 from moec.parallel.group import Device, gather, mesh_of, own_device, talking
 from moec.parallel.placement import Placement
-
-if TYPE_CHECKING:
-    from moec.nn.moe import MoE
+from moec.torch_private import local_window
 
 
 class Sharding:
@@ -46,7 +43,7 @@ class Sharding:
     def group(self) -> dist.ProcessGroup:
         return self.mesh.get_group(self.mesh.ndim - 1)
 
-    def adopt(self, layer: MoE, parts: Mapping[str, Tensor]) -> None:
+    def adopt(self, layer: nn.Module, parts: Mapping[str, Tensor]) -> None:
         """Make this rank's `parts` the layer's tensors of those names."""
         for name, tensor in parts.items():
             old = getattr(layer, name)
@@ -54,7 +51,6 @@ class Sharding:
                 tensor = tensor if self.planned and name in self.divided else self.whole(name, tensor)
                 tensor = nn.Parameter(tensor, old.requires_grad and not self.planned)
             setattr(layer, name, tensor)
-            layer.moec_tally.move(tensor.device)
 
     def whole(self, name: str, local: Tensor) -> DTensor:
         """From each rank's even share of an expert weight, or its copy of another."""
@@ -64,9 +60,8 @@ class Sharding:
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(local, self.mesh, places, shape=shape, stride=stride)
 
-    def reset(self, layer: MoE, names: Sequence[str]) -> None:
+    def reset(self, tensors: Mapping[str, Any], fill: Callable[[str, Tensor, torch.Generator], None]) -> None:
         """Each expert has its own seed, from one that the first rank draws, so no value depends on the rank count."""
-        tensors = {name: getattr(layer, name) for name in names}
         if tensors["router"].is_meta:
             return
         seed = next(iter(gather(int(torch.randint(2**62, (), device="cpu")), tensors["router"].device_mesh).values()))
@@ -75,12 +70,12 @@ class Sharding:
             generator, first = torch.Generator(local.device), seed + number * self.even.experts
             if name not in self.divided:
                 whole = local.new_empty(tensor.shape)
-                layer._fill(name, whole, generator.manual_seed(first))
+                fill(name, whole, generator.manual_seed(first))
                 local.copy_(whole[window])
                 continue
             one = local.new_empty((1, *tensor.shape[1:]))
             for slot, expert in enumerate(self.held if self.planned else range(len(tensor))[window[0]]):
-                layer._fill(name, one, generator.manual_seed(first + expert))
+                fill(name, one, generator.manual_seed(first + expert))
                 local[slot] = one[0][window[1:]]
 
     def local(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,7 +123,7 @@ class Sharding:
             state[prefix + name] = self.whole(name, self.moved(state[prefix + name], self.placement, self.even))
 
     @torch.no_grad()
-    def before_loading(self, layer: MoE, state: dict[str, Any], prefix: str) -> None:
+    def before_loading(self, layer: nn.Module, state: dict[str, Any], prefix: str, scales: Collection[str]) -> None:
         for name, own in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)):
             if not isinstance(value := state.get(prefix + name), Tensor):
                 continue
@@ -137,7 +132,7 @@ class Sharding:
                 raise InputError(f"`{prefix}{name}` has shape {list(value.shape)}, and the whole is {list(shape)}")
             state[prefix + name] = self.fitted(name, value, own)
             narrower = own.is_floating_point() and value.dtype != own.dtype != torch.float32
-            if name in layer.spec.scales and isinstance(own, DTensor) and narrower:
+            if name in scales and isinstance(own, DTensor) and narrower:
                 self.adopt(layer, {name: own.to_local().float()})  # a DTensor cannot be widened in place
 
     def fitted(self, name: str, value: Tensor, own: Tensor) -> Tensor:
@@ -169,8 +164,7 @@ def _part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
     """What this rank stores, and where that lies in the whole."""
     if not isinstance(tensor, DTensor):
         return tensor, (slice(None),) * tensor.dim()
-    shape, starts = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    return tensor.to_local(), tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+    return tensor.to_local(), local_window(tensor)
 
 
 class _Average(torch.autograd.Function):

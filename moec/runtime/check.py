@@ -131,11 +131,26 @@ def misrouted(op: g.TopK, keys: Tensor, ids: Tensor) -> int:
     favoured = keys.scatter_add(1, ids.clamp(0, keys.shape[1] - 1), slack.expand(ids.shape))
     agrees = (top_k(favoured, op.k, op.groups).sort().values == ids.sort().values).all(-1)
     if op.groups:
-        # A kept group may hold none of the chosen ids, and still have won its place by rounding alone.
-        count, kept, best = op.groups
-        merit = keys.unflatten(-1, (count, -1)).topk(best).values.sum(-1).sort(descending=True).values
-        agrees |= kept < count and merit[:, kept - 1] - merit[:, min(kept, count - 1)] <= best * slack[:, 0]
+        agrees |= _best_in_close_groups(op.k, op.groups, keys, favoured, ids, slack)
     return int((~agrees).sum())
+
+
+def _best_in_close_groups(
+    k: int, rule: tuple[int, int, int], keys: Tensor, favoured: Tensor, ids: Tensor, slack: Tensor
+) -> Tensor:
+    """Whether the ids are the top-k in some groups that rounding could have kept. One may hold none of the ids."""
+    count, kept, best = rule
+    grouped = keys.unflatten(-1, (count, -1))
+    merit, size = grouped.topk(best).values.sum(-1), grouped.shape[-1]
+    last = merit.topk(kept).values[:, -1:]
+    certain, possible = merit > last + best * slack, merit >= last - best * slack
+    used = torch.zeros_like(certain).scatter(1, (ids // size).clamp(0, count - 1), True)
+    needed = certain | (used & possible)
+    # Of the other close groups, those with the lowest keys stand least in the way of the ids.
+    preference = (-grouped.amax(-1)).where(possible, -math.inf).where(~needed, math.inf)
+    inside = torch.zeros_like(certain).scatter(1, preference.topk(kept).indices, True)
+    chosen = top_k(favoured.where(inside.repeat_interleave(size, 1), -math.inf), k, None)
+    return (needed.sum(-1) <= kept) & (chosen.sort().values == ids.sort().values).all(-1)
 
 
 def compare(

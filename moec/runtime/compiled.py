@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from moec import torch_private
 from moec.backends.base import executable_type
 from moec.errors import InputError
 from moec.frontend.from_spec import ENTRIES, with_slots
@@ -30,7 +30,7 @@ class CompiledLayer:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self._text = definition.encode()
-        self._training = ":keep" if definition.recompute else ":save"
+        self._training = ops.training_phase(definition)
         self._results = {entry: len(results) for entry, results in ENTRIES.items()}
         self._results["forward"] = len(definition.graph().results)
         self._own_router_input = isinstance(definition.layer, LayerSpec) and definition.layer.router_input
@@ -68,14 +68,7 @@ class CompiledLayer:
         return self._run("grouped", {"x": rows, "counts": counts, **tensors})[0]
 
     def _run(self, entry: str, given: dict[str, Any]) -> list[Tensor]:
-        definition, signature, tensors = self.arguments(entry, given)
-        # torch would drop a custom op's tangents, and `jvp` would then give zeros.
-        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(one).tangent is not None for one in tensors):
-            raise NotImplementedError("moec's layers have reverse-mode derivatives only; this asks for forward mode")
-        if not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])):
-            return ops.infer(definition, signature, tensors)
-        results = ops.forward(definition, signature.replace(" ", self._training + " ", 1), tensors)
-        return results[: self._results[entry]]
+        return ops.apply(*self.arguments(entry, given), self._training, self._results[entry])
 
     def entry(self, name: str, given: Mapping[str, Any]) -> str:
         """The entry point that a call takes. `experts` has one for each count of slots."""
@@ -90,7 +83,7 @@ class CompiledLayer:
     def arguments(self, entry: str, given: dict[str, Any]) -> tuple[str, str, list[Tensor]]:
         """What the torch op takes for a call of an entry point with these keywords."""
         signature, tensors = self.entry(entry, given), []
-        autocast = torch._C._is_any_autocast_enabled()
+        autocast = torch_private.any_autocast()
         for name, tensor in given.items():
             if tensor is None:
                 continue

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moec.errors import InputError
 from moec.frontend.from_spec import ENTRIES
@@ -17,6 +16,7 @@ from moec.ir.target import Target
 from moec.runtime import call, layout, ops
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.definition import decode
+from moec.torch_private import DispatchMode
 
 Arguments = tuple[str, str, Sequence[Tensor]]  # of a torch op
 
@@ -123,16 +123,12 @@ def _arguments(example: Example, backward: bool) -> list[Arguments]:
     return found
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     """Notes each call of moec's ops, and gives results of the right shapes in place of running it."""
 
     def __init__(self, calls: list[Arguments]) -> None:
         super().__init__()
         self.calls = calls
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which spares importing it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (ops.forward, ops.backward):

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from moec import torch_private
+
 Calls = Sequence[Mapping[str, Tensor]]
 Sampler = Callable[[], float]  # seconds a call, over one pass or more through the rotation
 
@@ -75,7 +77,7 @@ class Timer:
             return time.perf_counter() - start
         with torch.cuda.device(self.device):
             begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(_HEAD_START)
+            torch_private.spin_gpu(_HEAD_START)
             begin.record()
             work()
             end.record()

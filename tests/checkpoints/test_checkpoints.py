@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 
 import moec
 from moec.checkpoints.layer import read_layer
+from moec.checkpoints.packing import pack_all
 from moec.errors import CheckpointError, InputError, SpecError
 from moec.frontend.from_spec import build
 from moec.integrations.transformers.weights import Weights
 from moec.ir.interpret import interpret
-from moec.nn.packing import pack_all
 from moec.runtime.check import graph_inputs
 from moec.spec.families import FAMILIES
 from tests.support import checkpoints

@@ -94,12 +94,13 @@ def test_losses_and_their_gradients_follow_the_papers(mask):
 @pytest.mark.parametrize(("shape", "mask"), [((0, 5), None), ((3, 0), None), ((3, 5), torch.zeros(3, 5))])
 def test_no_real_token_gives_no_loss(shape, mask):
     layer = moec.MoE(SMALL, losses=moec.Losses(1, 1, 1))
-    (0 * layer(tokens(*shape), mask=mask).sum()).backward()
+    (0 * layer(tokens(*shape), mask=mask).sum() + moec.aux_loss(layer)).backward()
     assert layer.expert_load().loss == 0 and not layer.router.grad.any()
 
 
 def test_the_global_batch_includes_earlier_micro_batches():
     layer, (first, second) = moec.MoE(SMALL, losses=moec.Losses(switch=1, global_batch=True)), tokens(2, 15)
+    moec.scale_losses(layer, 1)
     _, early = layer(first, return_routing=True)
     y, late = layer(second, return_routing=True)
     (0 * y.sum()).backward(retain_graph=True)
@@ -117,7 +118,7 @@ def _rank(rank, store):
     twin, model = copy.deepcopy(layer).eval(), DistributedDataParallel(layer)
     expected = 0
     for step in range(2):  # before the second, DDP copies the first rank's buffers
-        (0 * model(batches[step, rank]).sum()).backward()
+        (0 * model(batches[step, rank]).sum() + moec.aux_loss(model)).backward()
         routings = [[twin(x, return_routing=True)[1] for x in both] for both in batches[: step + 1]]
         ids = torch.stack([torch.stack([routing.ids for routing in both]) for both in routings])
         counts, scores = moec.count_load(ids, E), torch.cat([routing.scores for routing in routings[-1]])

@@ -163,7 +163,7 @@ def test_warmup_covers_a_modules_own_training_step_and_inference(kind, options):
     with mock.patch.object(call, "kernels_for") as warmed:
         moec.warmup(layer, 1, backward=True)
     with mock.patch.object(call, "kernels_for", wraps=call.kernels_for) as used, mock.patch.object(call, "_calls", {}):
-        layer(x).square().sum().backward()
+        (layer(x).square().sum() + (moec.aux_loss(layer) if layer.losses else 0)).backward()
         with torch.no_grad():
             layer.eval()(x)
     needed = {one.args for one in used.call_args_list}

@@ -1,6 +1,7 @@
 """`moec.MoE` and patched transformers models in a training loop."""
 
 import copy
+import runpy
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import moec
+from tests.support import ROOT
 from tests.support import tiny_models as tiny
 from tests.support.machines import SMALL
 
@@ -28,7 +30,8 @@ def step(layer, run, x):
     """The gradients and the load of one pass."""
     layer.zero_grad()
     x.grad = None
-    run(x).square().sum().backward()
+    loss = run(x).square().sum()
+    (loss + moec.aux_loss(layer) if layer.losses and layer.loss_scale is None else loss).backward()
     load = moec.expert_load(layer, reset=True)[""]
     return [x.grad, *(weight.grad for weight in layer.parameters()), load.counts, load.loss]
 
@@ -75,7 +78,7 @@ def test_a_training_step_on_a_gpu_never_waits_and_compiles(gpu):
     torch.use_deterministic_algorithms(False)  # torch's own scatter waits in that mode
     torch.cuda.set_sync_debug_mode("error")
     try:
-        checkpointed(run, reentrant=True)(x).sum().backward()
+        (checkpointed(run, reentrant=True)(x).sum() + moec.aux_loss(layer)).backward()
         loads = moec.update_bias(layer)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -92,6 +95,56 @@ def test_a_layers_own_losses_are_those_added_by_hand(machine):
     by_hand = by_hand + 0.125 * moec.z_loss(logits, mask)
     expected = torch.autograd.grad((y + 1).square().sum() + 3 * by_hand, [x, *layer.parameters()])
     assert_all_close([*found, loss], [*expected, by_hand])
+
+
+@pytest.mark.parametrize("wrapper", ["plain", *WRAPPERS])
+def test_the_balancing_gradient_scales_with_each_micro_batchs_loss(wrapper):
+    layer, x, _ = layer_and_input(losses=LOSSES)
+    twin = copy.deepcopy(layer).eval()
+    run = WRAPPERS.get(wrapper, lambda run: run)(lambda x: layer(layer(x)))
+    found = expected = 0
+    for factor, batch in ((1024, x), (-300, x + 1)):  # both are under way before the backward pass
+        y, aux, by_hand = run(batch), moec.aux_loss(layer), 0
+        for _ in range(2):
+            batch, (ids, logits, scores, _) = twin(batch, return_routing=True)
+            by_hand += 0.5 * moec.switch_loss(scores, ids) + 0.25 * moec.sequence_loss(scores, ids)
+            by_hand += 0.125 * moec.z_loss(logits)
+        torch.testing.assert_close(aux, by_hand)
+        found, expected = found + factor * (y.mean() + aux), expected + factor * (batch.mean() + by_hand)
+    found.backward()
+    assert_all_close([x.grad, layer.router.grad], torch.autograd.grad(expected, [x, twin.router]))
+    assert moec.aux_loss(layer) == 0
+
+    for forgets in (lambda: 0, lambda: moec.aux_loss(layer).detach()):
+        with pytest.raises(moec.InputError, match=r"loss = loss \+ moec\.aux_loss\(model\)"):
+            (run(x).sum() + forgets()).backward()
+
+
+def test_the_auxiliary_loss_is_an_ordinary_tensor_or_says_that_it_is_not():
+    layer, x, _ = layer_and_input(losses=moec.Losses(z=1))
+    layer(x + 1)  # a pass whose output is dropped counts for nothing
+    _y, routing = layer(x, return_routing=True)
+    expected = torch.autograd.grad(moec.z_loss(routing.logits), layer.router, retain_graph=True)
+    assert_all_close(torch.autograd.grad(moec.aux_loss(layer), layer.router), expected)
+    checkpointed(layer, reentrant=True)(x)
+    with pytest.raises(moec.InputError, match="add it to the training loss"):
+        moec.aux_loss(layer).backward()
+    with torch.no_grad():
+        layer(x)
+        assert moec.aux_loss(layer) == 0
+
+
+def test_the_example_has_the_same_router_gradient_with_accumulation_and_a_scaler():
+    example = runpy.run_path(str(ROOT / "examples" / "balance.py"))
+    torch.manual_seed(0)
+    model, windows = example["Model"](moec.Losses(switch=0.01)), example["TEXT"][:144].view(16, 9)
+    gradients = []
+    for parts, scaler in ((1, torch.amp.GradScaler("cpu", enabled=False)), (8, torch.amp.GradScaler("cpu"))):
+        model.zero_grad()
+        example["accumulate"](model, [windows] * parts, scaler)  # equal parts, since the loss is not linear in a batch
+        scaler.unscale_(torch.optim.SGD(model.parameters()))
+        gradients.append(model.moe.router.grad.clone())
+    assert tiny.distance(*gradients) <= 1e-5
 
 
 def test_gradients_and_counts_accumulate():
@@ -124,7 +177,7 @@ def test_recompute_and_batch_invariant_reach_the_op():
 def test_a_layer_made_on_the_meta_device_trains(assign):
     layer, x, _ = layer_and_input(losses=LOSSES)
     twin = moec.MoE(BIASED, "meta", losses=LOSSES)
-    twin(x.detach().to("meta")).sum().backward()
+    (twin(x.detach().to("meta")).sum() + moec.aux_loss(twin)).backward()
     twin.zero_grad()
     (twin if assign else twin.to_empty(device="cpu")).load_state_dict(layer.state_dict(), assign=assign)
     assert_all_close(step(twin, twin, x), step(layer, layer, x), 0)

@@ -113,7 +113,7 @@ def _pretrained(folders, complete, placement):
     ("layout", "placement"), [("channels", None), ("deepseek-v3", moec.Placement([[3, 0], [1, 2], [0]]))]
 )
 def test_from_pretrained_reads_only_the_local_experts(ranks, tmp_path, layout, placement):
-    import checkpoints  # which imports transformers, and so not in every rank
+    from tests.support import checkpoints  # which imports transformers, and so not in every rank
 
     model, folders = checkpoints.layer(layout, width=128), []
     for rank, held in enumerate((placement or moec.Placement.even(4, 3)).held):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import moec
+from moec.checkpoints.packing import pack_all
 from moec.errors import InputError
 from moec.ir.dtype import BF16
 from moec.ir.formats import FORMATS
@@ -11,7 +12,6 @@ from moec.ir.interpret import dequantize
 from moec.ir.parse import parse_graph
 from moec.ir.target import load_target
 from moec.ir.text import to_text
-from moec.nn.packing import pack_all
 from moec.runtime.check import TOLERANCE, compare, compare_gradients, distance, random_inputs
 from moec.runtime.definition import Definition
 from moec.runtime.entry import full_backward

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from moec.checkpoints.packing import packed_formats
 from moec.ir.interpret import dequantize
-from moec.nn.packing import packed_formats
 
 FP8 = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[128, 128])
 

@@ -13,9 +13,10 @@ import torch
 
 from moec.backends.base import Runner
 from moec.backends.cpu.link import load
+from moec.torch_private import library_path
 
 # A symbol is looked up in the libraries that torch depends on too: its OpenMP runtime, libm and libc.
-_torch = ctypes.CDLL(torch._C.__file__, use_errno=True)
+_torch = ctypes.CDLL(library_path(), use_errno=True)
 _parallel_for = _torch.GOMP_parallel_loop_dynamic
 _parallel_for.restype = None
 _parallel_for.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, *[ctypes.c_long] * 4, ctypes.c_uint]

@@ -81,8 +81,9 @@ class GpuProgram:
 def _launched(launches: list[Launch], binaries: Sequence[Binary], device: torch.device) -> Runner:
     import torch
 
-    # The public `current_stream` builds an object, which costs as much as a launch.
-    index, current_stream = device.index, torch._C._cuda_getCurrentRawStream
+    from moec.torch_private import stream_finder
+
+    index, current_stream = device.index, stream_finder()
     launcher = Launcher(launches, binaries, index)
     return lambda tensors: launcher(list(map(torch.Tensor.data_ptr, tensors)), current_stream(index))
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moec import torch_private
 from moec.benchmark.peers.base import GPT_OSS, PLAIN_SELECT, Bound, Call, Setting, Side, Unsupported, interleaved
 
 _MOST_COPIED_BYTES = 2**32
@@ -48,7 +49,7 @@ def adapt_compiled(setting: Setting) -> Side:
         return torch.compile(module, dynamic=False, options={"emulate_precision_casts": True})
 
     side = adapt(setting, "grouped_mm", compiled)
-    torch._dynamo.config.recompile_limit = 256  # past the limit, a new token count would silently run eagerly
+    torch_private.allow_recompiles(256)  # one for each token count
     return lambda call: replace(side(call), notes=("grouped_mm under torch.compile",))
 
 

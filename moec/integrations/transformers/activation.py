@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from moec import torch_private
 from moec.errors import SpecError
 from moec.integrations.transformers import internals
 
@@ -62,7 +62,7 @@ _SPELLINGS: dict[str, Callable[..., str]] = {
 }
 
 
-class _Tracer(TorchDispatchMode):
+class _Tracer(torch_private.DispatchMode):
     """Spells each result. `g` and `u` are known by their values, so the code may split them as it likes."""
 
     def __init__(self, variables: dict[str, Tensor]) -> None:

@@ -16,6 +16,7 @@ from moec.checkpoints.block import Block
 from moec.checkpoints.dense import dense_tensors
 from moec.checkpoints.files import HUB_OPTIONS, Checkpoint
 from moec.checkpoints.layer import Reader, model_dtype
+from moec.checkpoints.packing import format_named, packed_formats
 from moec.errors import CheckpointError, InputError, SpecError
 from moec.integrations.transformers import internals, packed
 from moec.integrations.transformers.experts import find_experts, naming
@@ -23,7 +24,6 @@ from moec.integrations.transformers.patch import patch
 from moec.integrations.transformers.quantizer import Preparation
 from moec.integrations.transformers.weights import Packing
 from moec.nn.frozen import packed_tensors
-from moec.nn.packing import format_named, packed_formats
 from moec.spec import quantization
 
 _REFUSED = (

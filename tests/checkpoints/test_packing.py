@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from moec.checkpoints.packing import pack
 from moec.errors import InputError
 from moec.ir.formats import FORMATS
 from moec.ir.interpret import dequantize
-from moec.nn.packing import pack
 
 ERRORS = {"mxfp4": 0.12, "int4": 0.10}  # of normal weights; FP8's is 0.03
 
