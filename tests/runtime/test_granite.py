@@ -13,7 +13,9 @@ import transformers
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
 
 from moec import LayerSpec
-from tests.support.machines import assert_close
+from moec.checkpoints.packing import pack_all
+from moec.runtime.check import compare
+from tests.support.machines import EVERYTHING, assert_close
 
 MODEL, LAYER = "ibm-granite/granite-3.1-1b-a400m-instruct", 2
 TEXT = (
@@ -64,6 +66,18 @@ def test_a_real_layer_matches_transformers(machine, granite, dtype, tokens):
     spec, x, weights, expected = granite
     tensors = {name: tensor.to(dtype) for name, tensor in {"x": x[:, tokens], **weights}.items()}
     assert_close(machine.compile(spec)(**machine.move(tensors)).cpu(), expected[:, tokens])
+
+
+@pytest.mark.parametrize("kind", ["model", "fp8", "fp8-products", "mxfp4", "int4"])
+def test_a_real_layer_keeps_the_contract_in_each_format_and_family(machine, granite, kind, family):
+    if machine.target != "h100" or (machine.simulate and not EVERYTHING):
+        pytest.skip("for the Hopper kernels; set MOEC_TEST_ALL=1 to simulate them")
+    spec, x, weights, _ = granite
+    spec = spec.quantized(kind.removesuffix("-products"), "fp8" if kind == "fp8-products" else "model")
+    tensors = pack_all(spec, {"x": x[0, :3] if family == "decode" else x[0], **weights})
+    found = compare(machine.compile(spec, family), machine.move(tensors))
+    print(found)
+    assert found.passed, found
 
 
 if __name__ == "__main__":

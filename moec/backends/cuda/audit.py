@@ -11,12 +11,10 @@ from dataclasses import dataclass, field
 
 from moec.backends.cuda.hazards import holds_operand
 from moec.backends.cuda.launch import Binary
-from moec.backends.cuda.sass import Code, Instruction, disassemble, named, resources
+from moec.backends.cuda.sass import Code, Instruction, disassemble, is_matrix, named, resources
 
 SPILL_FREE_STACK = 32
 PIPELINE_BUFFERS = 3
-
-_is_matrix = named("HMMA", "QMMA", "IMMA", "HGMMA", "QGMMA", "IGMMA", "UTCHMMA", "UTCQMMA")
 
 
 @dataclass(frozen=True)
@@ -58,14 +56,14 @@ def audit(binary: Binary) -> Audit:
     return Audit(
         *resources(listing),
         shared=binary.shared,
-        matrix_instructions=tuple(sorted({one.op for one in code.instructions if _is_matrix(one)})),
+        matrix_instructions=tuple(sorted({one.op for one in code.instructions if is_matrix(one)})),
         tma_loads=len(code.where(named("UTMALDG"))),
         tma_stores=len(code.where(named("UTMASTG"))),
         register_moves=len(code.where(named("USETMAXREG"))),
         async_copies=len(code.where(named("LDGSTS"))),
         buffers=min((count for loop in loops for count in loop.operand_buffers), default=binary.ring),
         full_waits=any(loop.drains_copies for loop in loops) or any(map(_drains_products, steps)),
-        instructions_per_matrix=max((len(step) / sum(map(_is_matrix, step)) for step in steps), default=None),
+        instructions_per_matrix=max((len(step) / sum(map(is_matrix, step)) for step in steps), default=None),
     )
 
 
@@ -126,7 +124,7 @@ def _k_steps(code: Code) -> list[list[Instruction]]:
     prologue and epilogue.
     """
     cycles: list[list[int]] = []
-    for number in reversed(code.where(_is_matrix)):
+    for number in reversed(code.where(is_matrix)):
         if not any(number in cycle for cycle in cycles) and (found := code.shortest_cycle(number)):
             cycles.append(found)
 

@@ -13,6 +13,7 @@ from moec.backends.cuda.launch import Binary, Launch
 from moec.backends.cuda.program import GpuProgram, Step
 from moec.backends.cuda.triton.emit import emit
 from moec.backends.cuda.tvm.source import source_of
+from moec.backends.cuda.weight_loop import launch_counts
 from moec.errors import TargetError
 from moec.ir.kernel import Program
 from moec.ir.target import Target
@@ -65,11 +66,13 @@ class Executable:
     def report(self, tokens: int) -> list[KernelReport]:
         reports = []
         binaries = self.binaries()
-        for launch, binary, audit in zip(self.launches(tokens)[0], binaries, audit_all(binaries), strict=True):
+        parts = zip(self.launches(tokens)[0], self.operands, binaries, audit_all(binaries), strict=True)
+        for launch, operands, binary, audit in parts:
             facts = {
                 "backend": binary.backend,
                 "warps": launch.source.warps,
                 **asdict(audit),
+                **launch_counts(launch, operands, binary, self.target),
                 "spills": audit.spills,
                 "pipelined": audit.pipelined,
                 "warnings": binary.log.splitlines(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 import subprocess
 import tempfile
@@ -75,6 +76,9 @@ def named(*names: str) -> Test:
     return lambda instruction: instruction.name in names
 
 
+is_matrix = named("HMMA", "QMMA", "IMMA", "HGMMA", "QGMMA", "IGMMA", "UTCHMMA", "UTCQMMA")
+
+
 class Code:
     """One kernel's instructions, from `cuobjdump`'s listing. They are numbered by their position."""
 
@@ -125,7 +129,7 @@ def disassemble(cubin: bytes) -> str:
     """The kernel's resource usage and its SASS. The disassembler is slow to start, so this is cached."""
 
     def make() -> bytes:
-        return zlib.compress(re.sub(r"\s*/\* 0x[0-9a-f]{16} \*/", "", _dump(cubin, "-sass")).encode(), 1)
+        return zlib.compress(re.sub(r"\s*/\* 0x[0-9a-f]{16} \*/", "", _dump(cubin, "-res-usage", "-sass")).encode(), 1)
 
     return zlib.decompress(cached("sass", hashlib.sha256(cubin).hexdigest(), make)).decode()
 
@@ -136,11 +140,23 @@ def resources(listing: str) -> tuple[int, int]:
     return int(usage["REG"]), int(usage["STACK"])
 
 
+def parameter_offsets(cubin: bytes) -> list[int]:
+    """Where each of the kernel's parameters lies in the bank of constants."""
+
+    def make() -> bytes:
+        listing = _dump(cubin, "-elf")
+        (bank,) = re.findall(r"EIATTR_PARAM_CBANK\s.*\s+Value:\s+\S+ (\S+)", listing)  # its size, then its start
+        offsets = re.findall(r"Ordinal : \S+\s+Offset\s+: (\S+)", listing)
+        return json.dumps(sorted((int(bank, 16) & 0xFFFF) + int(offset, 16) for offset in offsets)).encode()
+
+    return json.loads(cached("offsets", hashlib.sha256(cubin).hexdigest(), make))
+
+
 def _dump(cubin: bytes, *options: str) -> str:
     with LANGUAGE_LOCK:
         from moec.backends.cuda.triton.internals import disassembler
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        command = [disassembler(), "-res-usage", *options, file.name]
+        command = [disassembler(), *options, file.name]
         return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
