@@ -102,13 +102,13 @@ def _main_loops(ttgir: str) -> list[_Region]:
         if line.endswith("{"):
             nest.append(_Region(is_loop=bool(re.search(r"\bscf\.for\b|^} do\b", line))))
             buffers |= {carried: buffers.get(start, 1) for carried, start in re.findall(r"(%\w+) = (%\w+)", line)}
-        elif match := re.match(r"(%\w+)(?::\d+)? = \"?([\w.]+)(.*)", line):
+        elif match := re.match(r"(?:(%\w+)(?::\d+)? = )?\"?([\w.]+)(.*)", line):
             result, op, rest = match.groups()
             operands = [buffers.get(name, 1) for name in re.findall(r"(?<!token )%\w+", rest)]
             buffers[result] = max(operands, default=1)
             if op == "ttg.memdesc_index":
                 buffers[result] = int(re.findall(r"memdesc<(\d+)x", rest)[0])
-            elif op in ("ttng.warp_group_dot", "tt.dot"):
+            elif op in ("ttng.warp_group_dot", "ttng.tc_gen5_mma", "tt.dot"):
                 buffers[result] = 1
                 nest[-1].has_dot = True
                 nest[-1].operand_buffers += operands[:2]

@@ -42,7 +42,7 @@ def hazards(binary: Binary) -> list[Hazard]:
         "TMA reads what threads wrote, with no proxy fence": _unfenced_stores(code),
         "TMA refills what threads read, with no proxy fence": _unfenced_refills(code, binary),
         "a block may end while TMA reads its shared memory": _abandoned_stores(binary),
-        "two products share an accumulator in a pipelined loop": _chained_tensor_memory(binary),
+        "a pipelined loop passes one sum between two products": _chained_tensor_memory(binary),
     }
     return [Hazard(rule, str(found)) for rule, breaches in rules.items() if (found := next(breaches, None))]
 
@@ -176,8 +176,12 @@ def _abandoned_stores(binary: Binary) -> Iterator[str]:
 
 
 def _chained_tensor_memory(binary: Binary) -> Iterator[str]:
-    """Blackwell's products sum into tensor memory, and Triton's pipeliner may reorder two that share a sum there."""
-    for loop in binary.ttgir.split("scf.for")[1:]:
-        body = loop.partition("scf.yield")[0]
+    """Blackwell's products sum into tensor memory. Before 3.9, Triton gives each of a loop's chained products its own,
+    copies the sum between them, and may start the next trip before the copy.
+    """
+    for _, body in re.findall(r"(?ms)^(?=( +)(?:%[^\n]*)?scf\.for (.*?)^\1})", binary.ttgir):
         sums = re.findall(r"ttng\.tc_gen5_mma %\w+, %\w+, (%\w+).*is_async", body)
-        yield from (name for name in dict.fromkeys(sums) if sums.count(name) > 1)
+        loaded_from = dict(re.findall(r"(%\w+) = ttng\.tmem_load (%\w+)", body))
+        for value, into in re.findall(r"ttng\.tmem_store (%\w+), (%\w+)", body):
+            if into in sums and loaded_from.get(value) in set(sums) - {into}:
+                yield f"{loaded_from[value]} is copied to {into}"

@@ -166,10 +166,9 @@ def _loads_from(code: Code, constants: Collection[int], reach: int) -> set[tuple
         if _is_load(one):
             found |= {(number, added) for added in carried}
             carried = set()
-        if carried or not one.guard:
-            literal = sum(int(x, 16) for x in one.operands if x.startswith("0x")) if "ADD" in one.name else 0
-            live = frozenset(pair for pair in live if pair[0] not in results)
-            live |= {(register, min(added + literal, reach)) for register in results for added in carried}
+        literal = sum(int(x, 16) for x in one.operands if x.startswith("0x")) if "ADD" in one.name else 0
+        live = frozenset(pair for pair in live if pair[0] not in results)
+        live |= {(register, min(added + literal, reach)) for register in results for added in carried}
         for to in code.successors[number]:
             if not live <= derived.get(to, frozenset()):
                 derived[to] = live | derived.get(to, frozenset())

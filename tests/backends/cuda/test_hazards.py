@@ -94,6 +94,13 @@ def test_a_store_that_is_never_awaited():
     assert broken(edited) == ["a block may end while TMA reads its shared memory"]
 
 
+def test_chained_products_on_blackwell():
+    chained = gemm(flatten=False, step="total = tl.dot(a, w.load([0, k + 64]).T, total)")
+    binary = next(triton_build.candidates(replace(chained, capability=100)))
+    apart = binary.ttgir.count("ttng.tmem_alloc") > 1  # as they are before Triton 3.9
+    assert broken(binary) == ["a pipelined loop passes one sum between two products"] * apart
+
+
 def test_missing_barriers_are_put_in():
     compilation, ttgir, ptx = lowered(WIDE)
     bare = re.sub(r"bar\.sync\s+0;", "", ptx)

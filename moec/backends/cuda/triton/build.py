@@ -78,6 +78,7 @@ def lower(source: Source) -> tuple[Compilation, str, str]:
             maxnreg=source.registers,
             launch_pdl=source.dependent,
             enable_fp_fusion=True,  # the default differs between releases
+            supported_fp8_dtypes=("fp8e4nv",),  # a GPU that cannot convert it can still load it
             sanitize_overflow=False,  # these checks are dropped later anyway, outside debug builds
         )
     ttgir, ptx = compilation.lower()
