@@ -9,24 +9,39 @@ import torch
 from torch import Tensor
 
 from moec.checkpoints.files import Checkpoint
-from moec.checkpoints.matrix import Matrix, scale_names
-from moec.ir.dtype import F8
-from moec.ir.formats import FORMATS
+from moec.checkpoints.matrix import Matrix
+from moec.checkpoints.spellings import KNOWN, UNUSED, Stored, beside, expect_shape, part_names
+from moec.errors import SpecError
+from moec.ir.formats import FORMATS, SCALE, ZERO_POINT
+from moec.spec.quantizers import INT8, Module, Scheme, lacks
+
+# These say that a matrix is quantised, or that it is scaled in a way that moec does not know.
+_TELLING = ("weight_", "qzeros", "g_idx", "pre_quant_scale")
 
 
 def dense_tensors(checkpoint: Checkpoint, names: Iterable[str], dtype: torch.dtype) -> dict[str, Callable[[], Tensor]]:
     """A function that reads each, under the name that it would have in an unquantised checkpoint."""
-    found, used = {}, set()
+    found, used, names = {}, set(), list(names)
+    for name in filter(partial(is_quantised, checkpoint), names):
+        found[f"{name.rpartition('.')[0]}.weight"] = _decoder(checkpoint, name, dtype)
+        used |= set(beside(name, KNOWN))
     for name in names:
-        stem, _, end = name.rpartition(".")
-        if end == "weight_packed" or (end == "weight" and checkpoint.outline(name).element_size() == 1):
-            found[f"{stem}.weight"] = partial(_decoded, checkpoint, name, dtype)
-            used |= {*scale_names(name), f"{stem}.weight_shape"}
-        elif end in ("weight_zero_point", "weight_g_idx", "weight_global_scale"):
-            raise checkpoint.error(name, "belongs to a format that moec lacks")
-        else:
-            found[name] = partial(_copied, checkpoint, name)
-    return {name: read for name, read in found.items() if name not in used}
+        end = name.rpartition(".")[2]
+        if name in used or (checkpoint.quantization.method and end in UNUSED):
+            continue
+        if end.startswith(_TELLING) and end in (*KNOWN, *_TELLING):
+            raise checkpoint.error(name, "would change the result, and the config does not announce it")
+        found[name] = partial(_copied, checkpoint, name)
+    return found
+
+
+def is_quantised(checkpoint: Checkpoint, name: str) -> bool:
+    end = name.rpartition(".")[2]
+    return end in ("weight_packed", "qweight") or (end == "weight" and checkpoint.outline(name).element_size() == 1)
+
+
+def decoded(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:
+    return _decoder(checkpoint, name, dtype)()
 
 
 def _copied(checkpoint: Checkpoint, name: str) -> Tensor:
@@ -37,19 +52,47 @@ def _copied(checkpoint: Checkpoint, name: str) -> Tensor:
     return tensor.clone()
 
 
-def _decoded(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:
-    """The format is told by the tensors, since a model's matrices need not share one."""
-    stored, scale = checkpoint.outline(name), checkpoint.outline(checkpoint.require(*scale_names(name)))
+def _decoder(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """The config gives each matrix's format, since a model's need not share one."""
+    stored = checkpoint.outline(name)
     if stored.dim() != 2:
         raise checkpoint.error(name, f"is quantised, and of shape {list(stored.shape)}, which is no matrix's")
-    rows, columns = stored.shape
-    if stored.dtype == torch.float8_e4m3fn:
-        fitting = (
-            form for form in FORMATS.values() if form.dtype == F8 and form.scale_shape(rows, columns) == scale.shape
-        )
-        weights = next(fitting, FORMATS["fp8"]).name
+    try:
+        scheme = checkpoint.quantization.scheme(Module([name.rpartition(".")[0]]))
+        if scheme.weights not in ("model", INT8, *FORMATS):
+            raise lacks(scheme.weights)
+    except SpecError as error:
+        raise SpecError(f"{checkpoint.label}: `{name}`: {error}") from None
+    if scheme == Scheme():
+        raise checkpoint.error(name, f"is {stored.dtype}, but by the config it is unquantised")
+    if scheme.weights == INT8:
+        return partial(_int8, checkpoint, name, dtype)
+    form, (rows, columns) = FORMATS[scheme.weights], stored.shape
+    if scheme.packing:
+        rows, columns = (8 * columns, rows) if scheme.packing == "awq" else (columns, 8 * rows)
     else:
-        weights, columns = "int4" if stored.dtype == torch.int32 else "mxfp4", 2 * stored.element_size() * columns
-    made = torch.empty(rows, columns, dtype=dtype, device="cpu")
-    Matrix.open(checkpoint, name, weights, (rows, columns)).copy_to(made)
-    return made
+        columns *= stored.element_size() * form.per_byte
+    matrix = Matrix(Stored.open(checkpoint, name, form, scheme.packing, (rows, columns)), rows, columns)
+
+    def read() -> Tensor:
+        made = torch.empty(rows, columns, dtype=dtype, device="cpu")
+        matrix.copy_to(made)
+        return made
+
+    return read
+
+
+def _int8(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:
+    """Signed bytes, or words of four bytes that are each 128 too large. The scales' shape gives the groups."""
+    codes, scale = checkpoint.view(name), checkpoint.require(*part_names(name, SCALE))
+    if codes.dtype not in (torch.int8, torch.int32):
+        raise checkpoint.error(name, f"is {codes.dtype}, but by the config it is {INT8}")
+    if (zero := checkpoint.first(*part_names(name, ZERO_POINT))) and checkpoint.view(zero).any():
+        raise checkpoint.error(zero, "would change the result, and the config does not announce it")
+    values = codes.float() if codes.dtype == torch.int8 else codes.view(torch.uint8).float() - 128
+    scales = checkpoint.view(scale).float()
+    if scales.numel() > 1:
+        groups = scales.shape[-1] if values.shape[1] % scales.shape[-1] == 0 else 1
+        expect_shape(checkpoint, scale, (len(values), groups))
+        scales = scales.repeat_interleave(values.shape[1] // groups, 1)
+    return (values * scales).to(dtype)

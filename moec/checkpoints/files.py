@@ -12,12 +12,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from moec.errors import CheckpointError
+from moec.errors import CheckpointError, SpecError
 from moec.spec import checks, sources
+from moec.spec.quantization import FILES, Quantization, with_files
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_OPTIONAL = (_INDEX, "generation_config.json")
+_OPTIONAL = (_INDEX, "generation_config.json", *FILES)
 _MAX_JSON_BYTES = 256 * 2**20
 
 
@@ -41,10 +42,18 @@ class Checkpoint:
             raise CheckpointError(f"{self.label} has no config.json")
         if self._repository:  # every later file comes from the same commit
             self.folder, self._revision = config.parent, config.parent.name
-        self.config = _json(config)
+        listing = None if self._repository else (it.name for it in self.folder.glob("*"))
+        self.config = with_files(_json(config), listing, self.json)
 
-    def generation_config(self) -> dict[str, Any] | None:
-        path = self.path("generation_config.json")
+    @cached_property
+    def quantization(self) -> Quantization:
+        try:
+            return Quantization(self.config)
+        except SpecError as error:
+            raise SpecError(f"{self.label}: {error}") from None
+
+    def json(self, file: str) -> dict[str, Any] | None:
+        path = self.path(file)
         return _json(path) if path else None
 
     def path(self, file: str) -> Path | None:

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from moec.checkpoints.block import Block
 from moec.checkpoints.files import Checkpoint
-from moec.checkpoints.matrix import FLOATS, Matrix
+from moec.checkpoints.matrix import Matrix
 from moec.checkpoints.packing import pack
+from moec.checkpoints.spellings import FLOATS
 from moec.errors import InputError, SpecError
+from moec.ir.dtype import F8
 from moec.ir.formats import FORMATS, Format
 from moec.runtime import layout
 from moec.runtime.definition import Definition
@@ -109,7 +111,7 @@ class Reader(NamedTuple):
         return self._outline(keyword, self._matrices(keyword))
 
     def weight(self, keyword: str) -> dict[str, Tensor]:
-        """A weight of the routed or shared experts, and its scale if it is packed."""
+        """A weight of the routed or shared experts, and its scales and zero points if it is packed."""
         matrices, (width, form) = self._matrices(keyword), self._share(keyword)
         made = {
             name: torch.empty(each.shape, dtype=each.dtype, device=self.device)
@@ -138,11 +140,13 @@ class Reader(NamedTuple):
         shape = (self.spec.hidden, width) if keyword.endswith("down") else ((1 + stacked) * width, self.spec.hidden)
         weight = torch.empty(max(len(self.experts), 1), *shape, dtype=self.dtype, device="meta")
         made = list(pack(weight, form.name, stacked)) if form else [weight]
-        for matrix in matrices:  # scales that are copied lose no bits
-            if form and not form.scale_dtype and matrix.converts_exactly(form):
-                made[1] = made[1].to(torch.promote_types(made[1].dtype, matrix.scale_dtype()))
+        if form and not form.scale_dtype and matrices and matrices[0].converts_exactly(form):
+            # Scales that are copied lose no bits. The kernels that `moec compile` builds take FP8's in fp32.
+            dtypes = {matrix.stored.scale_dtype() for matrix in matrices}
+            made[1] = made[1].to(dtypes.pop() if len(dtypes) == 1 and form.dtype != F8 else torch.float32)
         leading = 0 if keyword.startswith("shared_") else slice(len(self.experts))
-        return {name: each[leading] for name, each in zip((keyword, f"{keyword}_scale"), made, strict=False)}
+        names = [keyword, *(keyword + part.suffix for part in (form.parts if form else ()))]
+        return {name: each[leading] for name, each in zip(names, made, strict=True)}
 
     def bias(self, keyword: str) -> Tensor:
         """Only the first shard has the bias of `down`, which the sum of the shards must hold once."""

@@ -1,158 +1,118 @@
-"""One weight matrix of a checkpoint, in any published spelling, and its copy into another format or a shard."""
+"""One weight matrix of a checkpoint, and its copy into another format or a shard."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from moec.checkpoints.files import Checkpoint
-from moec.checkpoints.packing import pack, row_pieces
+from moec.checkpoints.packing import pack, piece_height, row_pieces
+from moec.checkpoints.spellings import Stored
 from moec.errors import InputError
-from moec.ir.dtype import F8, U8
-from moec.ir.formats import FORMATS, Format
+from moec.ir.formats import ZERO_POINT, Format
 from moec.ir.interpret import dequantize
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_FOUR_BIT = {"mxfp4": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2), "int4": (torch.int32, torch.uint8)}
 
-
-def weight_names(stem: str) -> tuple[str, ...]:
-    return f"{stem}.weight", f"{stem}.weight_packed", f"{stem}_blocks", stem
-
-
-def scale_names(weight: str) -> tuple[str, ...]:
-    if weight.endswith((".weight", ".weight_packed")):
-        return tuple(f"{weight.rpartition('.')[0]}.{end}" for end in ("weight_scale_inv", "weight_scale", "scale"))
-    if weight.endswith("_blocks"):
-        return (f"{weight.removesuffix('_blocks')}_scales",)
-    return f"{weight}_scale_inv", f"{weight}_scale"
+def half_of(tensor: Tensor, half: int, interleaved: bool) -> Tensor:
+    """The rows of `g`, for 0, or of `u`."""
+    return tensor[half::2] if interleaved else tensor.chunk(2)[half]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """[rows, columns] weights: a whole tensor, or the part of it that `select` picks from its codes and its scales."""
+    """[rows, columns] weights: all of what is stored, or one expert's part of it, or one half of that."""
 
-    checkpoint: Checkpoint
-    weight: str
-    scale: str | None
-    form: Format | None
+    stored: Stored
     rows: int
     columns: int
-    select: Callable[[Tensor], Tensor] = lambda tensor: tensor
-
-    @classmethod
-    def open(
-        cls, checkpoint: Checkpoint, name: str, weights: str, shape: Sequence[int], stacked: bool = False
-    ) -> Matrix:
-        """Check that `name` holds matrices of `shape` in the format `weights`. `stacked` is as for `pack`."""
-        *leading, rows, columns = shape
-        form, stored = FORMATS.get(weights), checkpoint.outline(name)
-        dtypes = FLOATS if form is None else _FOUR_BIT.get(weights, (torch.float8_e4m3fn,))
-        if stored.dtype not in dtypes:
-            raise checkpoint.error(
-                name, f"is {stored.dtype}, but by the config it is {weights if form else 'unquantised'}"
-            )
-        if form is None:
-            expect_shape(checkpoint, name, shape)
-            return cls(checkpoint, name, None, None, rows, columns)
-        grouped = (
-            (columns // 32, 16) if name.endswith("_blocks") else (columns // form.per_byte // stored.element_size(),)
-        )
-        expect_shape(checkpoint, name, (*leading, rows, *grouped))
-        scale, halves = checkpoint.require(*scale_names(name)), 2 if stacked else 1
-        height, width = form.scale_shape(rows // halves, columns)
-        expect_shape(checkpoint, scale, (*leading, halves * height, width))
-        allowed = (torch.uint8,) if form.scale_dtype == U8 else FLOATS
-        if (dtype := checkpoint.outline(scale).dtype) not in (*allowed, torch.float8_e8m0fnu):
-            raise checkpoint.error(scale, f"is {dtype}, and scales of {weights} are {' or '.join(map(str, allowed))}")
-        return cls(checkpoint, name, scale, form, rows, columns)
-
-    def part(self, select: Callable[[Tensor], Tensor], rows: int, columns: int) -> Matrix:
-        return replace(self, select=lambda tensor: select(self.select(tensor)), rows=rows, columns=columns)
-
-    def codes(self) -> Tensor:
-        """In the op's dtype and shape."""
-        stored = self.checkpoint.view(self.weight)
-        stored = stored.flatten(-2) if self.weight.endswith("_blocks") else stored
-        return self.select(stored.view(self.form.dtype.to_torch()) if self.form else stored)
-
-    def scales(self) -> Tensor:
-        assert self.form and self.scale
-        stored = self.select(self.checkpoint.view(self.scale))
-        return stored.view(torch.uint8) if self.form.scale_dtype == U8 else stored.to(self.scale_dtype())
-
-    def scale_dtype(self) -> torch.dtype:
-        """Of scales that are floating-point numbers."""
-        stored = self.checkpoint.outline(self.scale or "").dtype
-        return stored if stored in FLOATS else torch.float32
+    expert: int | None = None
+    transposed: bool = False
+    half: int | None = None
+    interleaved: bool = False
 
     def converts_exactly(self, form: Format | None) -> bool:
-        """Whether the same codes serve in that format: a smaller FP8 block repeats its larger one's scale."""
-        if self.form is None or form is None or self.form == form:
-            return self.form == form
-        return self.form.dtype == form.dtype == F8 and 1 < form.block[0] < self.form.block[0]
+        """Whether the same codes serve in that format."""
+        own = self.stored.form
+        return form.refines(own) if form and own else form is own
 
-    def copy_to(
-        self, codes: Tensor, scales: Any = None, *, form: Format | None = None, top: int = 0, left: int = 0
-    ) -> None:
-        """Fill `codes` and `scales` with the weights from row `top` and column `left` on, and zeros beyond the last."""
-        columns = codes.shape[1] * (form.per_byte if form else 1)
-        height = form.block[0] if form else 1
-        for rows in row_pieces(
-            len(codes), self.columns, max(height, self.form.block[0] if self.form else 1), codes.device
-        ):
-            window = range(top + rows.start, top + rows.stop), range(left, left + columns)
-            if self.converts_exactly(form):
-                piece, scale = self._window(*window, form)
+    def _tensors(self) -> list[Tensor]:
+        """The codes and each part, in the op's layout."""
+        (codes, *others), form = self.stored.read(), self.stored.form
+        parts = zip(others, form.parts if form else (), strict=True)
+        return [
+            self._select(codes),
+            *(self._number(it) if part.block == (None, None) else self._select(it) for it, part in parts),
+        ]
+
+    def _select(self, tensor: Tensor) -> Tensor:
+        tensor = tensor if self.expert is None else tensor[self.expert]
+        tensor = tensor.T if self.transposed else tensor
+        return tensor if self.half is None else half_of(tensor, self.half, self.interleaved)
+
+    def _number(self, numbers: Tensor) -> Tensor:
+        """This matrix's own, [1, 1], of numbers that halves or experts may share."""
+        if self.expert is not None and numbers.numel() > 1:
+            numbers = numbers.reshape(self.stored.shape[0], -1)[self.expert]
+        return numbers.flatten()[(self.half or 0) % numbers.numel()].float().view(1, 1)
+
+    def copy_to(self, codes: Tensor, *parts: Tensor, form: Format | None = None, top: int = 0, left: int = 0) -> None:
+        """Fill `codes` and `parts` with the weights from row `top` and column `left` on, and zeros beyond the last."""
+        own, exact = self.stored.form, self.converts_exactly(form)
+        columns = range(left, left + codes.shape[1] * (form.per_byte if form else 1))
+        height = max((own and own.block[0]) or 1, piece_height(form, len(codes)) if form else 1)
+        held = self._tensors() if self.stored.rearranged else None
+        for rows in row_pieces(len(codes), self.columns, height, codes.device):
+            tensors, window = held or self._tensors(), range(top + rows.start, top + rows.stop)
+            if exact:
+                found = self._window(tensors, window, columns, form)
+                found[-1] = 1 / found[-1] if self.stored.divides else found[-1]
             else:
-                piece, scale = self._converted(*window, form, codes.device)
-            codes[rows] = piece
-            if form:
-                scales[rows.start // height : -(-rows.stop // height)] = scale
-            self.checkpoint.note_copy(self.codes()[:1].nbytes * len(window[0]), piece.nbytes)
+                found = self._converted(tensors, window, columns, form, codes.device)
+            codes[rows] = found[0]
+            for target, values, part in zip(parts, found[1:], form.parts if form else (), strict=True):
+                first = rows.start // (part.block[0] or len(codes))
+                target[first : first + len(values)] = values if part.dtype else values.to(target.dtype)
+            self.stored.checkpoint.note_copy(tensors[0][:1].nbytes * len(window), found[0].nbytes)
 
-    def _window(self, rows: range, columns: range, form: Format | None) -> tuple[Tensor, Any]:
-        """The stored codes there, and their scales for each block of `form`. It starts at the corner of one."""
-        per_byte = form.per_byte if form else 1
-        piece = self.codes()[rows.start : rows.stop, columns.start // per_byte : columns.stop // per_byte]
+    def _window(self, tensors: list[Tensor], rows: range, columns: range, form: Format | None) -> list[Tensor]:
+        """The stored codes there, and their parts for each block of `form`. It starts at the corner of one."""
+        per_byte, own = form.per_byte if form else 1, self.stored.form
+        piece = tensors[0][rows.start : rows.stop, columns.start // per_byte : columns.stop // per_byte]
         if piece.shape != (shape := (len(rows), len(columns) // per_byte)):
-            padded = piece.new_full(shape, 0x88 if form and form.name == "int4" else 0)  # codes for zero
+            offset = form and form.per_byte > 1 and not form.scale_dtype  # INT4's code for zero is 8
+            padded = piece.new_full(shape, 0x88 if offset else 0)
             padded[: piece.shape[0], : piece.shape[1]] = piece
             piece = padded
-        if form is None or self.form is None:
-            return piece, None
-        sizes = zip(
-            (rows, columns),
-            form.block_of(len(columns)),
-            self.form.block_of(self.columns),
-            (self.rows, self.columns),
-            strict=True,
-        )
-        at = [
-            torch.arange(run.start, run.stop, new, device="cpu").clamp(max=end - 1) // old
-            for run, new, old, end in sizes
-        ]
-        return piece, self.scales()[at[0][:, None], at[1]]
+        found, ends = [piece], (self.rows, self.columns)
+        for stored, new, old in zip(tensors[1:], *((form.parts, own.parts) if form and own else ((), ())), strict=True):
+            steps = new.block_of(len(rows), len(columns))
+            down, across = (
+                torch.arange(run.start, run.stop, step, device="cpu")
+                for run, step in zip((rows, columns), steps, strict=True)
+            )
+            height, width = old.block_of(*ends)
+            stored = stored if new.dtype or stored.element_size() > 1 else stored.float()  # e8m0, as a number
+            values = stored[(down.clamp(max=ends[0] - 1) // height)[:, None], across.clamp(max=ends[1] - 1) // width]
+            if new.suffix == ZERO_POINT:
+                values[(down >= ends[0])[:, None] | (across >= ends[1])] = 8
+            found.append(values)
+        return found
 
-    def _converted(self, rows: range, columns: range, form: Format | None, device: torch.device) -> tuple[Tensor, Any]:
+    def _converted(
+        self, tensors: list[Tensor], rows: range, columns: range, form: Format | None, device: torch.device
+    ) -> list[Tensor]:
         # Decoding starts at the corner of a stored block.
-        height, width = self.form.block_of(self.columns) if self.form else (1, 1)
+        own = self.stored.form
+        height, width = (side or 1 for side in own.block) if own else (1, 1)
         above, before = rows.start % height, columns.start % width
-        after = -columns.stop % width if self.form and self.form.per_byte > 1 else 0
+        after = -columns.stop % width if own and own.per_byte > 1 else 0
         whole = range(rows.start - above, rows.stop), range(columns.start - before, columns.stop + after)
-        values, scales = self._window(*whole, self.form)
-        values = dequantize(self.form.name, values.to(device), scales.to(device)) if self.form else values.to(device)
-        values = values[above:, before : before + len(columns)]
+        values, *parts = (tensor.to(device) for tensor in self._window(tensors, *whole, own))
+        if self.stored.divides:  # as compressed-tensors does it, which a reciprocal would miss by a bit
+            parts = [parts[0].float() / parts[1], torch.ones_like(parts[1])]
+        values = (dequantize(own.name, values, *parts) if own else values)[above:, before : before + len(columns)]
         try:
-            return pack(values, form.name) if form else (values, None)
+            return list(pack(values, form.name)) if form else [values]
         except InputError as error:
-            raise self.checkpoint.error(self.weight, f"cannot be packed: {error}") from None
-
-
-def expect_shape(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> None:
-    if (found := list(checkpoint.outline(name).shape)) != list(shape):
-        raise checkpoint.error(name, f"has shape {found}, and the model needs {list(shape)}")
+            raise self.stored.checkpoint.error(self.stored.names[0], f"cannot be packed: {error}") from None

@@ -13,19 +13,24 @@ from moec.integrations.transformers import adapters, internals, packed
 from moec.integrations.transformers.experts import find_experts, naming
 from moec.integrations.transformers.patch import patch
 from moec.integrations.transformers.weights import Packing, Weights
+from moec.ir.formats import Format
 from moec.nn.moe import MoE
 from moec.spec import LayerSpec
 
 
-def quantize(what: Any, weights: str | None = None, activations: str | None = None, *, stacked: bool = False) -> Any:
+def quantize(
+    what: Any, weights: str | None = None, activations: str | None = None, *, stacked: bool | None = None
+) -> Any:
     """Round weights to the format `weights`, each to its nearest code.
 
-    A tensor [..., out, in] gives (codes, scales); `stacked` says that it is a `gate_up`. A `moec.MoE`, or a model of
+    A tensor [..., out, in] gives its codes and scales; `stacked` says if it is a `gate_up`. A `moec.MoE`, or a model of
     them, is packed in place and returned, by default in its spec's formats. So is a transformers model, whose routed
     experts are packed, and which is patched. `activations="fp8"` asks for FP8 products.
     """
     if isinstance(what, Tensor):
-        return pack(what, weights, stacked)  # type: ignore[arg-type]
+        if stacked is None:
+            _refuse_doubt(what, format_named(weights))  # type: ignore[arg-type]
+        return pack(what, weights, bool(stacked))  # type: ignore[arg-type]
     if not isinstance(what, nn.Module):
         raise InputError(f"quantize takes a tensor, a layer or a model, not {type(what).__name__}")
     if weights is not None:
@@ -36,6 +41,13 @@ def quantize(what: Any, weights: str | None = None, activations: str | None = No
     else:
         _quantize_model(what, format_named(weights).name, activations)  # type: ignore[arg-type]
     return what
+
+
+def _refuse_doubt(tensor: Tensor, form: Format) -> None:
+    """The op would take a `gate_up` that was packed as one matrix, if its scales had the same shape by chance."""
+    rows, height = tensor.shape[-2] if tensor.dim() > 1 else 1, form.block[0] or 1
+    if rows % 2 == 0 and rows // 2 % height > height // 2:
+        raise InputError(f"{rows} rows of {form.name} pack otherwise as a `gate_up`: pass stacked=True or False")
 
 
 def _check(name: str, tensor: Tensor) -> None:

@@ -3,13 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from moec.ir.dtype import F8, F32, I32, U8, DType
 from moec.ir.expr import Expr, bitcast, call, cast, const, equal, maximum, where
 
 FP8_MAX = 448.0
 _LEAST_PEAK = 2.0**-100  # keeps the inverse finite for a group of zeros
+
+
+Block = tuple[int | None, int | None]  # rows and columns; None is all of them
+
+# What follows a weight's name, in the names of the tensors that go with its codes.
+SCALE, SECOND_SCALE, ZERO_POINT = SUFFIXES = ("_scale", "_scale_2", "_zero")
+
+
+class Part(NamedTuple):
+    """A tensor beside the codes, with one element for each block of the matrix."""
+
+    suffix: str
+    block: Block
+    dtype: DType | None  # None: any floating-point type
+
+    def block_of(self, rows: int, columns: int) -> tuple[int, int]:
+        return self.block[0] or rows, self.block[1] or columns
+
+    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+        height, width = self.block_of(rows, columns)
+        return -(-rows // height), -(-columns // width)
 
 
 @dataclass(frozen=True)
@@ -19,33 +41,57 @@ class Format:
     name: str
     dtype: DType
     per_byte: int
-    block: tuple[int, int | None]  # rows and columns; None is the whole row
-    # A code's value, from the little-endian word that holds it and its position there.
-    value: Callable[[Expr, Expr], Expr]
+    block: Block
+    # A code's value, from the little-endian word that holds it, its position there, and any zero point.
+    value: Callable[..., Expr]
     scale_dtype: DType | None = None  # None: any floating-point type
+    zero_points: bool = False  # each block has a byte, which is subtracted from its codes
+    second_scale: bool = False  # one number multiplies all of the matrix's scales
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        scale = Part(SCALE, self.block, self.scale_dtype)
+        if self.zero_points:
+            return scale, Part(ZERO_POINT, self.block, U8)
+        return (scale, Part(SECOND_SCALE, (None, None), None)) if self.second_scale else (scale,)
 
     @property
     def bytes(self) -> float:
         """For each weight, with its share of a scale in that scale's usual dtype."""
         scale = self.scale_dtype.size if self.scale_dtype else 4 if self.dtype == F8 else 2
-        return 1 / self.per_byte + (scale / (self.block[0] * self.block[1]) if self.block[1] else 0)
+        height, width = self.block
+        return 1 / self.per_byte + ((scale + self.zero_points) / (height * width) if height and width else 0)
 
     def stored_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, columns // self.per_byte
 
     def block_of(self, columns: int) -> tuple[int, int]:
-        return self.block[0], self.block[1] or columns
+        return self.block[0] or 0, self.block[1] or columns
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        height, width = self.block_of(columns)
-        return -(-rows // height), -(-columns // width)
+        return self.parts[0].shape(rows, columns)
 
-    def decode(self, word: Expr, position: Expr, scale: Expr) -> Expr:
-        """One weight, in fp32."""
-        return self.value(word, position) * self.scale(scale)
+    def refines(self, other: Format) -> bool:
+        """Whether the other's codes serve in this format, with each scale repeated over the blocks within its own."""
+        alike = replace(self, name=other.name, block=other.block) == other
+        return alike and all(
+            old is None or (new and old % new == 0) for new, old in zip(self.block, other.block, strict=True)
+        )
+
+    def decode(self, word: Expr, position: Expr, scale: Expr, *more: Expr) -> Expr:
+        """One weight, in fp32, from its code and its element of each of `parts`."""
+        factor, others = self.scale(scale), [cast(one, F32) for one in more]
+        if self.second_scale:
+            return self.value(word, position) * (factor * others[0])
+        return self.value(word, position, *others) * factor
 
     def scale(self, stored: Expr) -> Expr:
         return _e8m0(stored) if self.scale_dtype == U8 else cast(stored, F32)
+
+
+def weight_of(name: str) -> str:
+    """The name of the weight that a scale or zero point goes with. Any other name is given back."""
+    return next((name.removesuffix(suffix) for suffix in SUFFIXES if name.endswith(suffix)), name)
 
 
 def activation_group(name: str) -> int:
@@ -73,10 +119,11 @@ def _e2m1(word: Expr, position: Expr) -> Expr:
     return bitcast(two * (const(0x10400000) >> (position & 5) * 4) & 0x81C00000 - 2**32, F32) * 2.0**63 * 2.0**63
 
 
-def _int4(word: Expr, position: Expr) -> Expr:
-    # Masked where it lies, a code is a subnormal, which spares a shift and a conversion.
+def _int4(word: Expr, position: Expr, zero: Expr | int = 8) -> Expr:
+    # Masked where it lies, a code is a subnormal, which spares a shift and a conversion. The first product
+    # is the code over 2²², wherever it lay.
     half, place = cast(word, I32) >> (position & 4) * 4, (position & 3) * 4
-    return (bitcast(half & 15 << place, F32) * bitcast(254 - place << 23, F32) - 2.0**-19) * 2.0**22
+    return (bitcast(half & 15 << place, F32) * bitcast(254 - place << 23, F32) - zero * 2.0**-22) * 2.0**22
 
 
 def _e8m0(code: Expr) -> Expr:

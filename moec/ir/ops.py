@@ -276,7 +276,7 @@ def scale_type(codes: Type) -> Type:
     form, (*outer, rows, columns) = FORMATS[codes.element], codes.dims
     height, width = form.scale_shape(rows.size or 0, columns.size or 0)
     across = Dim(f"{columns.name}_by{form.block[1]}", width) if form.block[1] else Dim("one", 1)
-    down = Dim(f"{rows.name}_by{form.block[0]}", height) if form.block[0] > 1 else rows
+    down = Dim(f"{rows.name}_by{form.block[0]}", height) if form.block[0] != 1 else rows
     return Type((*outer, down, across), Element.e8m0 if form.scale_dtype else Element.f32)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -34,7 +36,7 @@ def update_bias(model: nn.Module, rate: float = 1e-3, group: dist.ProcessGroup |
     loads = _take({name: layer for name, layer in layers.items() if layer.training}, group, reset=True)
     for name, load in loads.items():
         if layers[name].moec_tally.bias:
-            bias = _selection_bias(layers[name])
+            bias: Any = _selection_bias(layers[name])
             direction = (load.counts.sum() - load.counts * len(load.counts)).sign().view(bias.shape)
             if hasattr(bias, "placements"):  # FSDP has sharded it
                 from torch.distributed.tensor import distribute_tensor

@@ -57,7 +57,7 @@ class Config:
 
     def spelling(self, *keys: str) -> str:
         """The one in use, of keys that transformers takes to mean the same."""
-        given = [key for key in keys if self.has(key)]
+        given = [key for key in keys if self.values.get(key) is not None]
         if any(self.values[key] != self.values[given[0]] for key in given[1:]):
             raise SpecError(f"{' and '.join(given)} mean the same, but differ")
         return (given or keys)[0]

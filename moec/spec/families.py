@@ -6,14 +6,16 @@ the config. Any other key that is absent takes the default of transformers' conf
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from moec.errors import SpecError
-from moec.spec import checks, layout, quantization
+from moec.spec import checks, layout
 from moec.spec.config import Config
 from moec.spec.layout import Kind
+from moec.spec.quantization import Quantization
 
 Fields: TypeAlias = dict[str, Any]
 
@@ -206,9 +208,41 @@ def _lfm2(config: Config) -> Fields:
     )
 
 
+def _mimo(config: Config) -> Fields:
+    config.expect(n_shared_experts=0)
+    scale = config.number("routed_scaling_factor") if config.has("routed_scaling_factor") else 1.0
+    sizes = _sizes(config, "moe_intermediate_size", "n_routed_experts", "num_local_experts")
+    return dict(sizes | _glu(config) | _biased_sigmoid(config, (1, 1)), scale=scale)
+
+
+def _step(config: Config) -> Fields:
+    config.expect(scoring_func="sigmoid", moe_router_activation="sigmoid", use_moe_router_bias=True)
+    config.expect(norm_expert_weight=True, n_shared_experts=1, mlp_bias=False)
+    top_k = config.spelling("num_experts_per_tok", "moe_top_k")
+    return dict(
+        _sizes(config, "moe_intermediate_size", "n_routed_experts", "moe_num_experts", "num_experts", top_k=top_k),
+        score="sigmoid",
+        selection_bias=True,
+        scale=config.number("moe_router_scaling_factor", 1.0),
+        shared=config.integer(config.spelling("share_expert_dim", "share_expert_dims")),
+    )
+
+
+def _step_limits(config: Config, layer: int) -> Fields:
+    """A few layers clamp, and they cap `g` after its SiLU."""
+
+    def activation(key: str) -> str:
+        limit = checks.number(f"an entry of {key}", layout.entries(config, key)[layer] or 0) if config.has(key) else 0
+        return f"clamp(silu(g), max={limit}) * clamp(u, {-limit}, {limit})" if limit else "silu(g) * u"
+
+    routed, shared = activation("swiglu_limits"), activation("swiglu_limits_shared")
+    return dict(activation=routed, shared_activation=None if shared == routed else shared)
+
+
 class Family(NamedTuple):
     fields: Callable[[Config], Fields]
     layers: Callable[[Config], list[Kind]] = layout.every
+    by_layer: Callable[[Config, int], Fields] | None = None  # the fields that differ from layer to layer
 
 
 FAMILIES = {
@@ -227,9 +261,10 @@ FAMILIES = {
     "lfm2_moe": Family(_lfm2, partial(layout.dense_first, default=2, key="num_dense_layers")),
     "llama4_text": Family(_llama4, layout.llama4),
     "longcat_flash": Family(_longcat, layout.longcat),
+    "mimo_v2_flash": Family(_mimo, partial(layout.marked, dense=1)),
     "minimax": Family(_mixtral),
     "minimax_m2": Family(_minimax_m2),
-    "minimax_m3_vl_text": Family(_minimax_m3, layout.minimax_m3),
+    "minimax_m3_vl_text": Family(_minimax_m3, layout.marked),
     "mistral4": Family(_mistral4, partial(layout.dense_first, default=0)),
     "mixtral": Family(_mixtral),
     "nemotron_h": Family(_nemotron_h, layout.nemotron_h),
@@ -239,8 +274,9 @@ FAMILIES = {
     "qwen3_moe": Family(partial(_qwen, normalize=False, shared=False), layout.qwen),
     "qwen3_next": Family(partial(_qwen, normalize=True, shared=True), layout.qwen),
     "qwen3_vl_moe_text": Family(partial(_qwen, normalize=None, shared=False), layout.qwen),
+    "step3p5": Family(_step, layout.step, _step_limits),
 }
-# Models that keep their language model under `text_config`, and its type.
+# Models that keep their language model under `text_config`, and its type. In any other, that names its own.
 WRAPPERS = {
     "gemma4": "gemma4_text",
     "kimi_k25": "deepseek_v3",
@@ -248,6 +284,7 @@ WRAPPERS = {
     "minimax_m3_vl": "minimax_m3_vl_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "step3p7": "step3p5",
 }
 
 
@@ -257,7 +294,7 @@ def read(source: Any, layer: int | None, any_format: bool = False) -> Fields:
     With `any_format`, a quantisation that moec cannot read is left out, rather than refused.
     """
     values = source.to_dict() if hasattr(source, "to_dict") else source
-    model_type, config = _language_model(values)
+    model_type, config = language_model(values)
     family = FAMILIES[model_type]
     kinds = family.layers(config)
     sparse = [index for index, kind in enumerate(kinds) if kind is not Kind.DENSE]
@@ -270,9 +307,10 @@ def read(source: Any, layer: int | None, any_format: bool = False) -> Fields:
     kind = kinds[checks.integer("layer", layer, 0, len(kinds) - 1)]
     if kind is Kind.DENSE:
         raise SpecError(f"layer {layer} is dense; the MoE layers are {checks.show(sparse)}")
-    fields = family.fields(config)
+    fields = family.fields(config) | (family.by_layer(config, layer) if family.by_layer else {})
     try:
-        fields |= quantization.read(values, layer, bool(fields.get("shared")))
+        gated = bool(re.search(r"\bg\b", fields.get("activation", "g")))
+        fields |= Quantization(values).fields(layer, bool(fields.get("shared")), gated)
     except SpecError:
         if not any_format:
             raise
@@ -281,22 +319,33 @@ def read(source: Any, layer: int | None, any_format: bool = False) -> Fields:
     return fields
 
 
-def _language_model(values: Any) -> tuple[str, Config]:
+def language_model(values: Any) -> tuple[str, Config]:
+    """The family and the keys of a model's language model, which may be the model itself."""
     if not isinstance(values, Mapping):
         raise SpecError(f"a config must be a JSON object or a transformers config, not {checks.show(values)}")
-    if not values.get("model_type"):
-        raise SpecError("the config has no model_type, and its other keys do not settle what the layer computes")
-    model_type = checks.string("model_type", values["model_type"])
-    if model_type in WRAPPERS:
-        values = values.get("text_config")
-        if not isinstance(values, Mapping):
-            raise SpecError(f"this {model_type} config lacks text_config")
-        # transformers lets only Kimi's text_config name its own type.
-        named = values.get("model_type") if model_type == "kimi_k25" else None
-        model_type = checks.string("model_type", named or WRAPPERS[model_type])
+    outer, text = checks.string("model_type", values.get("model_type") or ""), values.get("text_config")
+    model_type = WRAPPERS.get(outer, outer)
+    if outer not in FAMILIES and isinstance(text, Mapping):
+        # Of the wrappers that are listed, transformers lets only Kimi's text_config name its own type.
+        if outer not in WRAPPERS or outer == "kimi_k25":
+            model_type = checks.string("model_type", text.get("model_type") or model_type)
+        values = text
+    elif outer in WRAPPERS and "moe_intermediate_size" not in values:  # some configs are flattened
+        raise SpecError(f"this {outer} config lacks text_config")
     if model_type not in FAMILIES:
-        raise SpecError(
-            f"model_type {checks.show(model_type)} is dense, or not an MoE family that moec knows: "
-            "describe its layer in a .toml spec or with LayerSpec(...)"
-        )
+        raise _unknown(outer, model_type, values)
     return model_type, Config(values)
+
+
+def _unknown(outer: str, model_type: str, values: Mapping[str, Any]) -> SpecError:
+    name = checks.show(model_type) + (f", within {checks.show(outer)}," if outer not in ("", model_type) else "")
+    counts = [key for key, it in values.items() if re.search("experts?$", str(key)) and isinstance(it, int) and it > 1]
+    write = "describe its layer in a .toml spec or with LayerSpec(...)"
+    if not model_type:
+        return SpecError(f"the config has no model_type, so its keys have no certain meaning: add it, or {write}")
+    if not counts:
+        return SpecError(f"model_type {name} is dense: its config counts no experts")
+    return SpecError(
+        f"model_type {name} has experts ({counts[0]} = {values[counts[0]]}), but moec does not know its family: "
+        f"{write}. If transformers can load the model, moec.patch may serve its experts"
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -143,10 +142,14 @@ class LayerSpec:
 
     @property
     def scales(self) -> tuple[str, ...]:
-        """The keywords that packed weights add to a call."""
-        routed = ["gate_up" if self.gated else "up", "down"] * (self.weights != "model")
-        shared = ["shared_gate_up" if self.shared_gated else "shared_up", "shared_down"]
-        return tuple(f"{name}_scale" for name in routed + shared * (self.shared_weights != "model"))
+        """The keywords that packed weights add to a call: their scales, and any zero points."""
+        weights = dict.fromkeys(("gate_up" if self.gated else "up", "down"), self.weights)
+        weights |= dict.fromkeys(
+            ("shared_gate_up" if self.shared_gated else "shared_up", "shared_down"), self.shared_weights
+        )
+        return tuple(
+            name + part.suffix for name, form in weights.items() if form in FORMATS for part in FORMATS[form].parts
+        )
 
     def quantized(self, weights: str, activations: str | None = None) -> LayerSpec:
         """With every expert in this format, or unquantised for "model". FP8 keeps the spec's kind of products."""
@@ -276,10 +279,12 @@ def _share(width: int, weights: str, count: int) -> tuple[int, str]:
     if weights == "model" or FORMATS[weights].block[1] is None:
         return share, weights
     share += -share % 32
-    if is_fp8(weights):
-        side = math.gcd(share, FORMATS[weights].block[0])
-        weights = next(form.name for form in FORMATS.values() if form.block == (side, side))
-    return share, weights
+    fitting = [
+        form
+        for form in FORMATS.values()
+        if form.refines(FORMATS[weights]) and not any(side is None or share % side for side in form.block)
+    ]
+    return share, min(fitting, key=lambda form: form.bytes).name
 
 
 @lru_cache(maxsize=256)

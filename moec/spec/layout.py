@@ -29,16 +29,16 @@ def _where(config: Config, routed: Callable[[int], object]) -> list[Kind]:
     return [Kind.ROUTED if routed(layer) else Kind.DENSE for layer in range(_depth(config))]
 
 
-def _entries(config: Config, key: str) -> list[object]:
+def entries(config: Config, key: str) -> list[object]:
     """A list with an entry for each layer. Further entries are for multi-token prediction."""
-    entries, depth = config.sequence(key), _depth(config)
-    if len(entries) < depth:
-        raise SpecError(f"{key} has {len(entries)} entries for {depth} layers")
-    return entries[:depth]
+    found, depth = config.sequence(key), _depth(config)
+    if len(found) < depth:
+        raise SpecError(f"{key} has {len(found)} entries for {depth} layers")
+    return found[:depth]
 
 
 def _listed(config: Config, kinds: Mapping[str, Kind]) -> list[Kind]:
-    return [kinds[checks.choice("mlp_layer_types entry", name, kinds)] for name in _entries(config, "mlp_layer_types")]
+    return [kinds[checks.choice("mlp_layer_types entry", name, kinds)] for name in entries(config, "mlp_layer_types")]
 
 
 def every(config: Config) -> list[Kind]:
@@ -75,13 +75,23 @@ def qwen(config: Config) -> list[Kind]:
     return _where(config, lambda layer: layer not in dense and (layer + 1) % step == 0)
 
 
-def minimax_m3(config: Config) -> list[Kind]:
+def marked(config: Config, dense: int = 0) -> list[Kind]:
+    """By a list, or else all but the first `dense`."""
     if config.has("mlp_layer_types"):
         return _listed(config, _DENSE_OR_SPARSE)
     if not config.has("moe_layer_freq"):
-        return every(config)
-    marks = [checks.integer("an entry of moe_layer_freq", mark, 0, 1) for mark in _entries(config, "moe_layer_freq")]
+        return _where(config, lambda layer: layer >= dense)
+    marks = [checks.integer("an entry of moe_layer_freq", mark, 0, 1) for mark in entries(config, "moe_layer_freq")]
     return _where(config, marks.__getitem__)
+
+
+def step(config: Config) -> list[Kind]:
+    if config.has("mlp_layer_types") or not config.has("moe_layers_enum"):
+        return marked(config, config.integer("first_k_dense_replace", 3, low=0))
+    listed = config.get("moe_layers_enum")
+    names = listed.split(",") if isinstance(listed, str) else config.sequence("moe_layers_enum")
+    routed = {str(name).strip() for name in names}
+    return _where(config, lambda layer: str(layer) in routed)
 
 
 def nemotron_h(config: Config) -> list[Kind]:

@@ -35,7 +35,7 @@ _FP8 = dict(quantization_config=dict(quant_method="fp8", activation_scheme="dyna
 _MXFP4 = dict(quantization_config=dict(quant_method="mxfp4"))
 _GROUPS = dict(group_0=dict(targets=["Linear"], weights=dict(type="int", num_bits=4, strategy="group", group_size=32)))
 _INT4 = dict(
-    quantization_config=dict(quant_method="compressed-tensors", config_groups=_GROUPS, ignore=["shared_experts"])
+    quantization_config=dict(quant_method="compressed-tensors", config_groups=_GROUPS, ignore=["re:.*shared_experts"])
 )
 _V4 = dict(num_hash_layers=3, swiglu_limit=10.0, expert_dtype="fp4", **_FP8)
 

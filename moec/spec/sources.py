@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from moec.errors import SpecError
-from moec.spec import checks, families, presets
+from moec.spec import checks, families, presets, quantization
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = {"JSON": 16 * 2**20, "TOML": 2**16}  # a config may list every tensor, and TOML is slow to parse
@@ -32,7 +32,7 @@ def read(source: str | os.PathLike[str], layer: int | None, any_format: bool = F
         raise SpecError("expected a preset, a path or a hub id; from_config takes a config object")
     if isinstance(source, str) and (config := presets.find(source)):
         return families.read(config, layer, any_format)
-    path = Path(os.path.expanduser(source))
+    path, repository = Path(os.path.expanduser(source)), None
     if os.path.isdir(path):
         path /= "config.json"
         if not os.path.exists(path):
@@ -43,9 +43,9 @@ def read(source: str | os.PathLike[str], layer: int | None, any_format: bool = F
         if not HUB_ID.fullmatch(source):
             hint = "" if "/" in source else f"; {presets.suggest(source)}"
             raise SpecError(f"no such preset, file or folder{hint}")
-        path = _download_config(source)
+        path, repository = _download_config(source), source
     if path.suffix.lower() != ".toml":
-        return families.read(_parse(path, "JSON", json.loads), layer, any_format)
+        return families.read(_config(path, repository), layer, any_format)
     if layer is not None:
         raise SpecError("a .toml spec describes one layer, so it takes no layer index")
     fields = _parse(path, "TOML", tomllib.loads)
@@ -79,6 +79,22 @@ def write_spec(destination: str | os.PathLike[str], fields: Mapping[str, Any]) -
         raise SpecError(f"{label(destination)}: cannot write the file: {error.strerror}") from error
 
 
+def _config(path: Path, repository: str | None) -> Any:
+    """A model's config, with the files beside it. One under another name may be far from its model's folder."""
+
+    def beside(name: str) -> Any:
+        found = _download_beside(repository, name, path.parent.name) if repository else path.with_name(name)
+        try:
+            return found and _parse(found, "JSON", json.loads)
+        except SpecError as error:
+            raise SpecError(f"{name}: {error}") from error.__cause__
+
+    config = _parse(path, "JSON", json.loads)
+    if path.name != "config.json":
+        return config
+    return quantization.with_files(config, None if repository else (it.name for it in path.parent.glob("*")), beside)
+
+
 def _parse(path: Path, language: str, loads: Callable[[str], Any]) -> Any:
     most = MAX_FILE_BYTES[language]
     try:
@@ -101,6 +117,18 @@ def _download_config(repository: str) -> Path:
         return Path(hf_hub_download(repository, "config.json"))
     except Exception as error:  # the hub's errors, and those of its HTTP client, share no other base
         raise SpecError(f"no such file or folder, and the model hub gave no config.json ({cause(error)})") from error
+
+
+def _download_beside(repository: str, name: str, commit: str) -> Path | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=commit))
+    except EntryNotFoundError:
+        return None
+    except Exception as error:
+        raise SpecError(f"the model hub gave no {name} ({cause(error)})") from error
 
 
 def cause(error: Exception) -> str:

@@ -225,8 +225,8 @@ def test_a_faulty_index_or_source_is_refused(tmp_path):
         moec.MoE.from_pretrained(tmp_path, 0)
     with pytest.raises(SpecError, match="index must be from 0 to 1"):
         moec.MoE.from_pretrained(tmp_path, 1, shard=(2, 2))
-    checkpoints.write(tmp_path, made.config | {"quantization_config": {"quant_method": "awq"}}, made.tensors)
-    with pytest.raises(SpecError, match="'awq', which moec lacks"):
+    checkpoints.write(tmp_path, made.config | {"quantization_config": {"quant_method": "hqq"}}, made.tensors)
+    with pytest.raises(SpecError, match="'hqq', which moec lacks"):
         moec.MoE.from_pretrained(tmp_path, 1, weights="model")
 
 
@@ -260,3 +260,19 @@ def test_loading_peaks_under_1_3_times_the_layer(tmp_path):
     folders = [tmp_path / name for name in ("first", "deepseek-v3", "gpt-oss")]
     peaks = subprocess.run([sys.executable, "-c", _PEAK, *folders], capture_output=True, text=True, check=True).stdout
     assert [0.9 < float(peak) < 1.3 for peak in peaks.split()] == [True, True], peaks
+
+
+def test_steps_block_holds_its_stacks_and_its_layer_the_shared_expert(tmp_path):
+    sizes = dict(hidden_size=64, moe_intermediate_size=32, share_expert_dim=48, moe_num_experts=4, moe_top_k=2)
+    text = dict(sizes, num_hidden_layers=2, moe_layers_enum="1", swiglu_limits=[0, 7, 0])
+    shapes = {"moe.gate.weight": (4, 64), "moe.router_bias": (4,)}
+    for owner, leading, width in (("moe", (4,), 32), ("share_expert", (), 48)):
+        shapes |= {f"{owner}.{name}_proj.weight": (*leading, width, 64) for name in ("gate", "up")}
+        shapes[f"{owner}.down_proj.weight"] = (*leading, 64, width)
+    tensors = {f"model.layers.1.{name}": torch.randn(shape) for name, shape in shapes.items()}
+    checkpoints.write(tmp_path, dict(model_type="step3p7", dtype="float32", text_config=text), tensors)
+    router, bias, gate, up, down, *shared = tensors.values()
+    expected = dict(router=router, selection_bias=bias, gate_up=torch.cat([gate, up], 1), down=down)
+    spec, found, _ = read_layer(tmp_path, 1)
+    assert_same_bits(found, expected | dict(shared_gate_up=torch.cat(shared[:2]), shared_down=shared[2]))
+    assert "clamp(silu(g), max=7.0)" in spec.activation and spec.shared_activation == "silu(g) * u"

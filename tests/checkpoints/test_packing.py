@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import moec
 from moec.checkpoints.packing import pack
 from moec.errors import InputError
 from moec.ir.formats import FORMATS
@@ -51,7 +52,7 @@ def test_stacked_halves_get_blocks_of_their_own():
 @pytest.mark.parametrize(
     ("weight", "name", "message"),
     [
-        (torch.ones(4, 32), "nvfp4", "unknown weight format 'nvfp4'"),
+        (torch.ones(4, 32), "nf4", "unknown weight format 'nf4'"),
         (torch.ones(4, 48), "int4", "groups of 32"),
         (torch.ones(32), "fp8", "matrices"),
         (torch.ones(4, 32).to(torch.float8_e4m3fn), "fp8", "float8"),
@@ -62,3 +63,14 @@ def test_stacked_halves_get_blocks_of_their_own():
 def test_what_cannot_be_packed_is_refused(weight, name, message):
     with pytest.raises(InputError, match=message):
         pack(weight, name)
+
+
+def test_a_tensor_that_might_be_taken_for_a_gate_up_has_to_say_if_it_is():
+    for rows in range(2, 520, 2):
+        weight = torch.empty(rows, 32, device="meta")
+        plain, stacked = (moec.quantize(weight, "fp8", stacked=choice)[1].shape for choice in (False, True))
+        if plain == stacked and rows % 256:
+            with pytest.raises(InputError, match="pass stacked="):
+                moec.quantize(weight, "fp8")
+        else:
+            assert moec.quantize(weight, "fp8")[1].shape == plain

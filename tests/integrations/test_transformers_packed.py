@@ -174,9 +174,9 @@ def test_a_faulty_model_is_refused_by_name(tmp_path):
             moec.from_pretrained(checkpoints.write(tmp_path / "faulty", config, changed))
     with pytest.raises(InputError, match="no `tp_plan`"):
         moec.from_pretrained(folder, tp_plan="auto")
-    with pytest.raises(SpecError, match="'gptq', which moec lacks"):
+    with pytest.raises(SpecError, match="'hqq', which moec lacks"):
         moec.from_pretrained(
-            checkpoints.write(folder, config | dict(quantization_config=dict(quant_method="gptq")), tensors)
+            checkpoints.write(folder, config | dict(quantization_config=dict(quant_method="hqq")), tensors)
         )
 
 
@@ -303,7 +303,7 @@ def test_transformers_fp8_experts_run_through_their_registry(kind, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(block_size=None), "one scale a tensor"),
+        (dict(block_size=None), "fp8_tensor"),
         (dict(activation_scheme="static"), "activation_scale"),
         (dict(width=96), "spans both"),
     ],

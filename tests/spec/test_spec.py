@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub.errors import EntryNotFoundError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -271,9 +272,11 @@ def test_preset_names_are_forgiving(alias, name):
 
 
 def test_folders_and_hub_ids(tmp_path, monkeypatch):
-    def download(repository, filename):
+    def download(repository, filename, revision=None):
         if repository != "owner/model":
             raise OSError("not found\non the hub")
+        if not (tmp_path / filename).exists():
+            raise EntryNotFoundError(filename)
         return str(tmp_path / filename)
 
     (tmp_path / "config.json").write_text(json.dumps(presets.CONFIGS["olmoe"]))
@@ -281,3 +284,6 @@ def test_folders_and_hub_ids(tmp_path, monkeypatch):
     assert LayerSpec.load(tmp_path) == LayerSpec.load("owner/model") == LayerSpec.load("olmoe")
     with pytest.raises(SpecError, match=r"owner/other: no such file .* not found on the hub"):
         LayerSpec.load("owner/other")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "INT8_SQ"}}')
+    with pytest.raises(SpecError, match="INT8_SQ"):
+        LayerSpec.load("owner/model")

@@ -107,7 +107,7 @@ def test_published_configs_without_a_preset():
         ("Qwen3-8B", "'qwen3' is dense"),
         ("Kimi-K3", "'kimi_k3'"),
         ("switch-c-2048", "'switch_transformers'"),
-        ("Kimi-K2.6-NVFP4", "NVFP4.*which moec lacks"),
+        ("Kimi-K2.6-NVFP4", "nvfp4.*which moec lacks"),
         ("LongCat-Flash-Lite", "no model_type"),
     ],
 )
@@ -121,6 +121,11 @@ def test_misleading_keys_are_not_taken_at_their_word():
     assert "sigmoid(1.702 * " in gpt_oss.activation
     kimi = {"model_type": "kimi_k25", "text_config": presets.CONFIGS["kimi-k2"] | {"top_k": 50}}
     assert LayerSpec.from_config(kimi).top_k == 8
+
+
+def test_a_known_language_model_is_found_in_any_wrapper():
+    config = {"model_type": "mistral3", "text_config": presets.CONFIGS["mixtral-8x7b"]}
+    assert LayerSpec.from_config(config) == LayerSpec.load("mixtral-8x7b")
 
 
 def test_layer_kinds():
@@ -165,7 +170,8 @@ def test_which_layers_are_sparse(name, changes, sparse):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("mixtral", dict(model_type="mystery_moe"), "'mystery_moe'"),
+        ("mixtral", dict(model_type="mystery_moe"), "'mystery_moe' has experts .* does not know its family"),
+        ("mixtral", dict(model_type=None), "no model_type.*add it"),
         ("mixtral", dict(model_type=["mixtral"]), "model_type must be a string"),
         ("mixtral", dict(model_type="llama4"), "lacks text_config"),
         ("mixtral", dict(hidden_act="situ"), "unknown hidden_act 'situ'"),

@@ -54,7 +54,13 @@ _KEYS = {
     "qwen4_exp_text": dict(
         indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=256, indexer_budget=8, indexer_compress_ratio=2
     ),
-    "step3p5": dict(pad_token_id=0, sliding_window=8, swiglu_limits=[7.0] * LAYERS),
+    "step3p5": dict(
+        pad_token_id=0,
+        sliding_window=8,
+        swiglu_limits=[0.0, 0.0, 0.0, 7.0],
+        swiglu_limits_shared=[0.0, 0.0, 3.0, 3.0],
+        mlp_layer_types=["dense"] + ["sparse"] * 3,
+    ),
     "zaya": dict(num_experts_per_tok=1),
 }
 

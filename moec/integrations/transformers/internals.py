@@ -91,7 +91,7 @@ def recorded_by(hook: Any) -> str:
 
 def is_hub_kernel(function: Any) -> bool:
     """A hub kernel stands in for a layer's `forward`, and by its contract computes the same."""
-    loaded = getattr(sys.modules.get("kernels"), "get_loaded_kernels", tuple)()
+    loaded: Any = getattr(sys.modules.get("kernels"), "get_loaded_kernels", tuple)()
     return any(f"{function.__module__}.".startswith(f"{kernel.module.__name__}.") for kernel in loaded)
 
 

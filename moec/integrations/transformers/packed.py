@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from moec.errors import SpecError
 from moec.integrations.transformers import adapters, internals
 from moec.integrations.transformers.classes import extend
-from moec.integrations.transformers.experts import PatchedExperts, find_experts, run_experts
+from moec.integrations.transformers.experts import PatchedExperts, find_experts
 from moec.integrations.transformers.weights import Packing, Weights
+from moec.ir.formats import weight_of
 from moec.nn.frozen import converted_dtype, keeping_dtypes, packed_tensors
 from moec.spec import LayerSpec
-from moec.spec.quantization import OWN_METHOD, OWN_VERSION
+from moec.spec.quantizers import OWN_METHOD, OWN_VERSION
 
 
 class PackedExperts(PatchedExperts):
@@ -27,7 +28,7 @@ class PackedExperts(PatchedExperts):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         if self._moec is None:  # not on the experts interface
             raise SpecError(f"{type(self).__name__} is packed, and runs only in a block that moec.patch has replaced")
-        return run_experts(self, *args, **kwargs, patched=True)
+        return PatchedExperts.forward(self, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.moec_packing = self.moec_packing._replace(dtype=converted_dtype(fn, self.moec_packing.dtype))
@@ -46,8 +47,8 @@ def stored_spec(experts: nn.Module) -> LayerSpec:
 
 
 def parameter_name(keyword: str) -> str:
-    """transformers' name for a routed weight of the op, or for its scale."""
-    return f"{keyword.removesuffix('_scale')}_proj" + "_scale" * keyword.endswith("_scale")
+    """transformers' name for a routed weight of the op, or for its scales or zero points."""
+    return f"{weight_of(keyword)}_proj{keyword.removeprefix(weight_of(keyword))}"
 
 
 def hold(experts: Any, packing: Packing, tensors: Mapping[str, Tensor]) -> None:

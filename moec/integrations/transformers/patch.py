@@ -23,7 +23,7 @@ from moec.integrations.transformers.experts import (
     require_own_forward,
 )
 from moec.integrations.transformers.interface import follow_config
-from moec.integrations.transformers.packed import PackedExperts
+from moec.integrations.transformers.packed import PackedExperts, layer_index
 from moec.integrations.transformers.tallies import start_counting
 from moec.runtime.compiled import compile
 from moec.spec import LayerSpec
@@ -108,10 +108,12 @@ def _plan(model: nn.Module, name: str, experts: nn.Module, compiler: Compiler) -
 
 def _family_spec(model: nn.Module, name: str) -> LayerSpec:
     """From the nearest config, looking from the module `name` upwards."""
+    layer = layer_index(name)
     while name and not hasattr(model.get_submodule(name), "config"):
         name = name.rpartition(".")[0]
     config = getattr(model.get_submodule(name), "config", None)
     model_type = getattr(config, "model_type", None)
     if model_type not in FAMILIES:
         raise SpecError(f"moec does not know the router of model type {model_type!r}")
-    return LayerSpec.from_config(config, weights="model")  # the tensors tell the format, whatever the config says
+    # The tensors tell the format, whatever the config says.
+    return LayerSpec.from_config(config, layer if FAMILIES[model_type].by_layer else None, "model")

@@ -22,9 +22,11 @@ from moec.integrations.transformers import internals, packed
 from moec.integrations.transformers.experts import find_experts, naming
 from moec.integrations.transformers.patch import patch
 from moec.integrations.transformers.quantizer import Preparation
-from moec.integrations.transformers.weights import Packing
+from moec.integrations.transformers.weights import Packing, Weights
+from moec.ir.formats import weight_of
 from moec.nn.frozen import packed_tensors
-from moec.spec import quantization
+from moec.spec.quantization import without_quantization
+from moec.spec.quantizers import OWN_METHOD
 
 _REFUSED = (
     *("config", "state_dict", "quantization_config", "subfolder", "variant", "gguf_file", "trust_remote_code"),
@@ -58,7 +60,7 @@ def from_pretrained(
     kind, config = _class_and_config(checkpoint)
     for name in [name for name in options if hasattr(config, name)]:
         setattr(config, name, options.pop(name))
-    if generation := checkpoint.generation_config():
+    if generation := checkpoint.json("generation_config.json"):
         options.setdefault("generation_config", transformers.GenerationConfig.from_dict(generation))
 
     loading = _Loading(checkpoint, weights, activations, dtype)
@@ -93,25 +95,29 @@ def from_pretrained(
 
 def _class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """The config has no `quantization_config`, so that none of transformers' quantisers takes part."""
-    values = deepcopy(checkpoint.config)
+    values = deepcopy(without_quantization(checkpoint.config))
     for part in (values, values.get("text_config")):
-        if isinstance(part, dict):
-            part.pop("quantization_config", None)
-            if part.get("experts_implementation") == quantization.OWN_METHOD:  # see `packed.record`
-                del part["experts_implementation"]
+        if isinstance(part, dict) and part.get("experts_implementation") == OWN_METHOD:  # see `packed.record`
+            del part["experts_implementation"]
     names, model_type = values.get("architectures"), values.get("model_type")
     kinds: list[Any] = (
         [getattr(transformers, name, None) for name in names if isinstance(name, str)]
         if isinstance(names, list)
         else []
     )
+    kinds = [kind for kind in kinds if transformers.PreTrainedModel in getattr(kind, "__mro__", ())]
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        # The keys are those of the type. `architectures` may still name the model that this one was taken out of.
+        own = transformers.CONFIG_MAPPING[model_type]
         mappings = (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
-        kinds += [mapping.get(transformers.CONFIG_MAPPING[model_type], None) for mapping in mappings]
+        kinds = [kind for kind in kinds if kind.config_class is own] + [it[own] for it in mappings if own in it]
     for kind in kinds:
-        if transformers.PreTrainedModel in getattr(kind, "__mro__", ()):
-            # Kimi K2 names a type of its own, and DeepSeek-V3's class.
-            return kind, kind.config_class.from_dict(values | {"model_type": kind.config_class.model_type})
+        if "text_config" in kind.config_class.sub_configs and not isinstance(values.get("text_config"), dict):
+            raise SpecError(
+                f"{checkpoint.label}: the config lacks text_config, from which {kind.__name__} takes its sizes"
+            )
+        # Kimi K2 names a type of its own, and DeepSeek-V3's class.
+        return kind, kind.config_class.from_dict(values | {"model_type": kind.config_class.model_type})
     raise SpecError(
         f"{checkpoint.label}: transformers has no class for model_type {model_type!r}, and moec runs no remote code"
     )
@@ -142,7 +148,7 @@ class _Loading:
         if not pools:
             raise SpecError(f"{type(model).__name__} has no MoE layer that moec can find")
         taken = {tensor for name, experts in pools for tensor in self._pack(name, experts)}
-        if not taken and self.activations not in (None, "model"):
+        if not any(hasattr(it, "moec_packing") for _, it in pools) and self.activations not in (None, "model"):
             raise InputError(f"activations={self.activations!r} needs packed experts, and this model's are unquantised")
         names = [name for name in self.checkpoint.shards if name not in taken]
         self.state |= {name: _Lazy(read) for name, read in dense_tensors(self.checkpoint, names, self.dtype).items()}
@@ -151,12 +157,13 @@ class _Loading:
     def _pack(self, name: str, experts: nn.Module) -> list[str]:
         """The names of the checkpoint's tensors that these experts' packed weights stand for."""
         index = packed.layer_index(name)
+        quantization = self.checkpoint.quantization
         try:
-            formats = quantization.read(self.checkpoint.config, index or 0, shared=False)
+            formats = quantization.fields(index or 0, shared=False, gated=getattr(experts, "has_gate", True))
         except SpecError as error:
             raise SpecError(f"{self.checkpoint.label}: {error}") from None
         if (self.weights or formats.get("weights", "model")) == "model":
-            return []
+            return self._turn_square(name, experts, index)
         with naming(experts):
             if index is None:
                 raise SpecError(f"`{name}` is in no numbered layer")
@@ -170,7 +177,26 @@ class _Loading:
             self.state[f"{name}.{packed.parameter_name(keyword)}"] = _Lazy(partial(self._take, name, reader, keyword))
         return reader.block.routed_names()
 
+    def _turn_square(self, name: str, experts: nn.Module, index: int | None) -> list[str]:
+        """transformers transposes a stack only if its shape does not fit, and a square one always fits."""
+        stacks = {key: it for key in ("gate_up", "down") if (it := getattr(experts, f"{key}_proj", None)) is not None}
+        square = [
+            key for key, it in stacks.items() if isinstance(it, Tensor) and it.dim() == 3 and it.shape[1] == it.shape[2]
+        ]
+        if index is None or len(square) != 1 or len(stacks) != 2:
+            return []
+        try:
+            block = Block(self.checkpoint, index, packed.stored_spec(experts).replace(expert_bias=True))
+            turned = block.stacked and block.transposed() != Weights.of(experts, experts).transposed
+        except (CheckpointError, SpecError):  # a naming or a module that moec does not know is transformers' to load
+            return []
+        if not turned:
+            return []
+        stack = block.stack(square[0])
+        self.state[stack] = _Lazy(lambda: self.checkpoint.view(stack).mT.contiguous())
+        return [stack]
+
     def _take(self, name: str, reader: Reader, keyword: str) -> Tensor:
         if (name, keyword) not in self._waiting:
-            self._waiting |= {(name, key): it for key, it in reader.weight(keyword.removesuffix("_scale")).items()}
+            self._waiting |= {(name, key): it for key, it in reader.weight(weight_of(keyword)).items()}
         return self._waiting.pop((name, keyword))

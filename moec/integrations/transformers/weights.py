@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from moec.errors import SpecError
 from moec.integrations.transformers.zero import outline
-from moec.ir.formats import FORMATS
+from moec.ir.formats import FORMATS, SUFFIXES
 from moec.spec import LayerSpec
-from moec.spec.quantization import fp8_blocks
+from moec.spec.quantizers import fp8_blocks, lacks
 
 _ROUTED = ("gate_up", "up", "down")
-_SCALES = tuple(f"{keyword}_scale" for keyword in _ROUTED)
+_SCALES = tuple(keyword + suffix for keyword in _ROUTED for suffix in SUFFIXES)
 # By the end of a tensor's path. The first match counts.
 _KEYWORDS = {
     "shared_expert_gate.weight": "shared_gate",
@@ -39,7 +39,8 @@ _KEYWORDS = {
     "up_proj_bias": "up_bias",
     "down_proj": "down",
     "down_proj_bias": "down_bias",
-    **{f"{name}_proj_scale{end}": f"{name}_scale" for name in _ROUTED for end in ("", "_inv")},
+    **{f"{name}_proj{suffix}": name + suffix for name in _ROUTED for suffix in SUFFIXES},
+    **{f"{name}_proj_scale_inv": f"{name}_scale" for name in _ROUTED},
 }
 _READABLE = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -69,7 +70,8 @@ def packing_of(experts: Any) -> Packing | None:
         if experts.down_proj_scale_inv.element_size() > 1:
             raise SpecError("its FP4 weights have scales that are not e8m0")
         return Packing("mxfp4", "model", dtype)
-    weights = fp8_blocks(experts.block_size)
+    if (weights := fp8_blocks(experts.block_size)) not in FORMATS:
+        raise lacks(weights)
     if experts.has_gate and experts.down_proj.shape[-1] % experts.block_size[0]:
         raise SpecError("a block of its FP8 weights spans both `g` and `u`; moec.from_pretrained reads such models")
     return Packing(weights, "fp8", dtype)
