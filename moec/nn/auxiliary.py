@@ -133,9 +133,14 @@ class _Attach(torch.autograd.Function):
         return arrived, gradient, None, None, None
 
 
-@torch.compiler.disable
 def collect(accounts: Sequence[Account], device: torch.device) -> Tensor:
     """The sum of these accounts' losses, which leave them."""
+    if torch.compiler.is_compiling():  # as a decorator, this would import the compiler for everyone
+        return torch.compiler.disable(_collect)(accounts, device)
+    return _collect(accounts, device)
+
+
+def _collect(accounts: Sequence[Account], device: torch.device) -> Tensor:
     passes = [one for account in accounts for one in account.passes]
     detached = [account.detached for account in accounts if account.detached is not None]
     for account in accounts:

@@ -95,10 +95,35 @@ def _take(layers: dict, group: dist.ProcessGroup | None, reset: bool) -> dict[st
         if not (weight := next(layer.parameters())).is_meta:
             layer.moec_tally.move(weight.device)
     tallies = [layer.moec_tally for layer in layers.values()]
+    if group is None and dist.is_available() and dist.is_initialized() and not all(one.replicated for one in tallies):
+        _check_replicated(layers)
     loads = dict(zip(layers, read(tallies, group), strict=True)) if layers else {}
     for tally in tallies if reset else ():
         tally.totals.zero_()
     return loads
+
+
+def _check_replicated(layers: dict) -> None:
+    """A pipeline's stages hold different layers, whose counts would add up anyway. This waits, so it runs once."""
+    own = [(name, layer.moec_tally.experts, _router_sum(layer)) for name, layer in layers.items()]
+    everyone: list[object] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    if others := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
+        raise InputError(
+            f"ranks 0 and {others[0]} hold different MoE layers, as a pipeline's stages do, so their loads cannot be "
+            "added; pass `group`, the ranks that hold the same layers"
+        )
+    for layer in layers.values():
+        layer.moec_tally.replicated = True
+
+
+def _router_sum(layer: Any) -> int | None:
+    """Of its bytes, to tell layers of the same name apart. None if this rank has only a shard."""
+    for weight in () if getattr(layer, "sharding", None) else layer.parameters():
+        whole = type(weight) is nn.Parameter and not weight.is_meta
+        if whole and weight.dim() == 2 and len(weight) == layer.moec_tally.experts:
+            return int(weight.detach().contiguous().view(torch.uint8).sum())
+    return None
 
 
 def _selection_bias(layer: nn.Module) -> Tensor:

@@ -104,6 +104,7 @@ class Tally:
 
     def __init__(self, experts: int, device: torch.device, bias: str | None = None) -> None:
         self.experts, self.bias = experts, bias
+        self.replicated = False  # whether every rank is known to hold this very layer
         # The counts, the dropped slots, the losses and their number. One tensor makes one collective.
         with torch.inference_mode(False):
             self.totals = torch.zeros(experts + 3, dtype=torch.float64, device=device)

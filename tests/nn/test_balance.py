@@ -127,6 +127,11 @@ def _rank(rank, store):
     assert torch.equal(moec.expert_load(model, alone)["module"].counts, moec.count_load(ids[:, rank], E))
     assert torch.equal(moec.update_bias(model)["module"].counts, counts)
     assert torch.equal(layer.selection_bias, 1e-3 * (counts.float().mean() - counts).sign())
+    torch.manual_seed(rank)
+    stage = moec.MoE(BIASED)
+    with pytest.raises(InputError, match="ranks 0 and 1 hold different MoE layers"):
+        moec.update_bias(stage)
+    moec.update_bias(stage, group=alone)
     dist.destroy_process_group()
 
 

@@ -1,4 +1,7 @@
-"""Loads an ELF object into this process. TVM would call a C compiler to make a shared library of it."""
+"""Loads an ELF object into this process. TVM would call a C compiler to make a shared library of it.
+
+llvmlite's JIT links these objects too. But it is a whole LLVM, of 170 MB, and a bundle has to run with torch alone.
+"""
 
 from __future__ import annotations
 
