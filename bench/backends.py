@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -28,13 +28,13 @@ from moec.backends.cuda.program import GpuProgram
 from moec.bundles import bundle
 from moec.errors import TargetError
 from moec.ir.dtype import DType
-from moec.ir.schedule import Schedule
+from moec.ir.problem import GROUPED_KINDS
+from moec.ir.schedule import Schedule, TritonTiling
 from moec.ir.target import load_target
 from moec.runtime import kinds
 from moec.runtime.check import TOLERANCE, Comparison, compare, distance, random_inputs
 from moec.runtime.definition import Definition
-from moec.scheduling import hopper_tvm
-from moec.scheduling.choose import choose
+from moec.scheduling import tvm_space
 from moec.tuning.timing import Timer
 from moec.tuning.worker import JobError, Worker
 
@@ -70,13 +70,14 @@ def variants(case: Case) -> Iterator[tuple[str, str, Schedule | None]]:
     """A name, a back end and a schedule for each bundle."""
     yield "triton", "triton", None
     yield "tvm", "tvm", None
-    shape, target = Definition(case.spec).shape(DType.from_torch(case.dtype)), load_target("h100")
-    usual = choose(shape, target, case.tokens)[0].through(tvm=False)
-    ups, downs = (hopper_tvm.tilings([], stage, usual, shape, target) for stage in ("up", "down"))
+    definition, dtype, target = Definition(case.spec), DType.from_torch(case.dtype), load_target("h100")
+    usual = definition.best_schedule(dtype, target, case.tokens)[0].through(TritonTiling)
+    products = [one for one in definition.work(dtype, target).problems(usual.sorts) if one.kind in GROUPED_KINDS]
+    ups, downs = (tvm_space.tilings([], problem, usual, target) for problem in products)
     for up, down in list(zip(ups, downs, strict=False))[1 : 1 + case.tilings]:
         name = f"{down.rows}x{down.cols}x{down.depth}-stages{down.stages}-group{down.group}-"
         name += "pingpong" if down.pingpong else f"stagger{down.stagger}"
-        yield name, "auto", replace(usual, tilings={**usual.tilings, "up": up, "down": down})
+        yield name, "auto", usual.with_tilings(dict(zip(GROUPED_KINDS, (up, down), strict=True)))
 
 
 def laid_out(tensors: dict[str, torch.Tensor], transposed: bool) -> dict[str, torch.Tensor]:

@@ -29,7 +29,7 @@ def main(family: str) -> int:
     device, tokens, passed = default_device(None, "h100", False), TOKENS[family], True
     target = resolve_target("auto", device, False)
     for spec in LAYERS:
-        outlines = model_of(target).outlines(Definition(spec).shape(BF16), target, bucket(tokens))
+        outlines = model_of(target).outlines(Definition(spec).work(BF16, target), target, bucket(tokens))
         op = moec.compile(spec, schedule=next(one for one in outlines if one.family == family))
         tensors = random_inputs(op.definition.graph(), tokens, torch.bfloat16, device)
         found = compare(op, tensors)

@@ -93,7 +93,7 @@ def moec_steps(sizes: Sizes) -> list[Step]:
         if stage is None:
             steps.append(Step(binary.name, moved, audit=audit(binary)))
             continue
-        tiling = plan.schedule.tilings[stage]
+        tiling = plan.schedule.of_kind("gather_gemm" if stage == "up" else "grouped_gemm")
         columns = tiling.cols * (2 if stage == "up" else 1)
         row_tiles = sizes.slots if plan.schedule.family == "decode" else sizes.row_tiles(tiling.rows)
         tile = _tile(tiling.rows, columns, tiling.depth, tiling.warps, tiling.stages)

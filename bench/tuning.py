@@ -7,7 +7,6 @@ import os
 import statistics
 import tempfile
 import time
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -59,16 +58,16 @@ def main() -> None:
             os.environ |= {"MOEC_CACHE_DIR": folder, "MOEC_SCHEDULE_DIR": folder}
             start = time.monotonic()
             tuned = {found.tokens: found.record for found in moec.tune(spec)}
-            shape = Definition(spec).shape(BF16)
+            shape, work = Definition(spec).shape(BF16), Definition(spec).work(BF16, target)
             print(f"{shape}: tuned {sum(map(bool, tuned.values()))} buckets in {time.monotonic() - start:.0f} s, cold")
             for tokens in options.tokens:
-                race, outlines, finalists = Race(spec, tokens, device), model.outlines(shape, target, tokens), []
+                race, outlines, finalists = Race(spec, tokens, device), model.outlines(work, target, tokens), []
                 # Launches run one after another, so the best of each makes the best of all.
                 for schedule in outlines:
-                    for stage in schedule.stages:
+                    for problem in work.problems(schedule.sorts):
                         with mock.patch.object(model, "MOST_TILINGS", None, create=True):
-                            tilings = model.tilings(stage, schedule, shape, target, tokens)
-                        trials = [replace(schedule, tilings={**schedule.tilings, stage: one}) for one in tilings]
+                            tilings = model.tilings(problem, schedule, target, tokens)
+                        trials = [schedule.with_tilings({problem.key: one}) for one in tilings]
                         schedule = race.best(trials) if len(trials) > 1 else schedule
                     finalists.append(schedule)
                 record = tuned[tokens]

@@ -1,86 +1,83 @@
-"""The passes, in order, with a verifier after each."""
+"""From a graph to a back end's tile program, with a verifier after each pass.
+
+graph:   simplify, fold_norms
+fusion:  materialise, group, describe          -> problems, from which a schedule is chosen
+kernel:  lower, split_k, pack_launches
+tile:    tile, and then the back end's own pipeline
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
-from moec.backends.cuda import tma
-from moec.backends.cuda.dependent_launch import overlap_launches
-from moec.backends.cuda.triton.slice_epilogues import slice_epilogues
-from moec.backends.cuda.tvm import place_products as products
-from moec.backends.cuda.tvm import specialise_warps as specialise
-from moec.backends.cuda.tvm.map_threads import map_threads
+from moec.backends.cpu.pipeline import PIPELINE as CPU_PIPELINE
+from moec.backends.cuda.pipeline import run_pipelines
 from moec.errors import IRError
 from moec.ir.dtype import DType
 from moec.ir.exchange import EXCHANGE_OPS
 from moec.ir.graph import Graph
 from moec.ir.kernel import Program, View
+from moec.ir.problem import Problem
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.ir.tile import TileKernel
 from moec.ir.verify import verify
+from moec.passes.fusion.fuse import Fusion, fuse
+from moec.passes.graph.fold_norms import fold_norms
 from moec.passes.graph.simplify import simplify
-from moec.passes.kernel.fuse import fuse
-from moec.passes.kernel.lower import Home, lower
-from moec.passes.tile.broadcast_scales import repeat_coarse
-from moec.passes.tile.chain_dots import chain_dots
-from moec.passes.tile.hoist import sequence
-from moec.passes.tile.linearise import address
+from moec.passes.kernel.launches import pack_launches
+from moec.passes.kernel.lower import Storage, lower
+from moec.passes.kernel.split_k import split_k
 from moec.passes.tile.tile import tile
-from moec.passes.tile.unpack import unpack_words
 
 IR = TypeVar("IR", bound=Graph | Program[Any])
 Observer = Callable[[str, Graph | Program[Any]], None]
 
-# The passes that a target's file may list.
-TARGET_PASSES: dict[str, Callable[[Program[TileKernel]], Program[TileKernel]]] = {
-    function.__name__: function
-    for function in (
-        chain_dots,
-        tma.pair_dots,
-        unpack_words,
-        repeat_coarse,
-        tma.box_loads,
-        slice_epilogues,
-        tma.box_epilogues,
-        products.place_products,
-        products.stage_epilogues,
-        address,
-        specialise.specialise_warps,
-        specialise.alternate_tiles,
-        specialise.share_registers,
-        map_threads,
-        sequence,
-        overlap_launches,
-    )
-}
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program[TileKernel]
+    problems: tuple[tuple[Problem, ...], ...]  # of each launch
+
+
+@lru_cache(512)
+def fused(graph: Graph, sorts: bool, on_gpu: bool, model: DType, dtypes: frozenset[tuple[str, DType]]) -> Fusion:
+    """`dtypes` has the inputs whose dtype is not the model's."""
+    if any(isinstance(op, EXCHANGE_OPS) for op in graph.ops):
+        raise IRError("a sharded graph has no kernels of its own; moec.MoE(spec, expert_parallel=...) runs its parts")
+    verify(graph, "after build", bounded=False)
+    graph = simplify(fold_norms(simplify(graph), model))
+    verify(graph, "after fold_norms", bounded=False)
+    # A launch costs a GPU as much as a few tokens' norm does, and costs a CPU next to nothing.
+    return fuse(graph, sorts, on_gpu and not sorts, model, dict(dtypes))
 
 
 def run_passes(
-    graph: Graph,
+    fusion: Fusion,
     inputs: Mapping[str, View],
-    outputs: Mapping[str, Home],
+    outputs: Mapping[str, Storage],
     dtype: DType,
     max_tokens: int,
     schedule: Schedule,
     target: Target,
+    invariant: bool = False,
     observe: Observer | None = None,
-) -> Program[TileKernel]:
-    """Lower a graph for inputs laid out as given, and token counts up to `max_tokens`."""
+) -> Lowered:
+    """Lower a fused graph for inputs laid out as given, and token counts up to `max_tokens`."""
 
     def checked(name: str, result: IR) -> IR:
-        verify(result, f"after {name}")
+        verify(result, f"after {name}", bounded=False)
         if observe:
             observe(name, result)
         return result
 
-    if any(isinstance(op, EXCHANGE_OPS) for op in graph.ops):
-        raise IRError("a sharded graph has no kernels of its own; moec.MoE(spec, expert_parallel=...) runs its parts")
-    graph = checked("simplify", simplify(checked("build", graph)))
-    kernels = checked("lower", lower(graph, inputs, outputs, dtype, max_tokens, schedule, target.keeps_packed))
-    kernels = checked("fuse", fuse(kernels, schedule))
-    program = checked("tile", tile(kernels, schedule, target))
-    for name in target.passes:
-        program = checked(name, TARGET_PASSES[name](program))
-    return program
+    checked("simplify", fusion.values.graph)
+    kernels = checked("lower", lower(fusion, inputs, outputs, dtype, max_tokens, schedule, target.keeps_packed))
+    kernels = checked("split_k", split_k(kernels, schedule))
+    kernels = checked("pack_launches", pack_launches(kernels, schedule, fusion.riders))
+    program = replace(checked("tile", tile(kernels, schedule, target)), invariant=invariant)
+    program = CPU_PIPELINE(program, observe) if target.device == "cpu" else run_pipelines(program, target, observe)
+    return Lowered(program, tuple(kernel.problems for kernel in kernels.kernels))

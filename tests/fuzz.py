@@ -15,7 +15,7 @@ import hypothesis
 import torch
 
 from moec.errors import TargetError
-from moec.ir.schedule import FAMILIES
+from moec.ir.schedule import FAMILIES, TvmTiling
 from moec.runtime.check import compare
 from moec.scheduling.shape import bucket
 from tests.support.machines import MACHINES, SIMULATED_TVM
@@ -41,9 +41,12 @@ def steer(tensors, routing, choices):
 
 def for_tvm(call, source):
     """TVM's Hopper kernels are 16-bit, and have choices of their own."""
-    schedule, options = call.schedule, {"pingpong": source.random() < 0.5, "stagger": source.randint(0, 2)}
-    for stage in ("up", "down"):
-        schedule = schedule.with_tiling(stage, **options)
+    schedule, options = (
+        call.schedule.through(TvmTiling),
+        {"pingpong": source.random() < 0.5, "stagger": source.randint(0, 2)},
+    )
+    for kind in ("gather_gemm", "grouped_gemm"):
+        schedule = schedule.with_tiling(kind, **options)
     return replace(call, schedule=schedule, dtype=torch.bfloat16 if call.dtype == torch.float32 else call.dtype)
 
 

@@ -139,7 +139,7 @@ def test_spec_fields():
 @pytest.fixture
 def stored(tmp_path):
     key, schedule = store.Key("device", "toolchain", "layer"), SIMULATED.compile(SMALL, "stream").definition.schedule
-    path = store.write(tmp_path, key, 16, store.Record(schedule, 1e-5, "uniform", "2027-01-01", "2.11", {"up": 3}))
+    path = store.write(tmp_path, key, 16, store.Record(schedule, 1e-5, "uniform", "2027-01-01", "2.11", {"count": 3}))
     return key, path, json.loads(path.read_text())
 
 

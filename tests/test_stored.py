@@ -4,6 +4,7 @@ Never regenerate one: add a migration, and a folder for the new release.
 """
 
 import platform
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 import moec
 from moec.ir.dtype import BF16
 from moec.ir.parse import parse_graph
+from moec.ir.target import load_target
 from moec.runtime import call, loaded
 from moec.runtime.check import random_inputs
 from moec.runtime.definition import Definition
@@ -45,7 +47,11 @@ def test_a_state_dict(home, kind):
 
 
 def test_a_schedule(home):
-    key = store.Key("an example, not measured", "triton 3.6", str(Definition(SMALL).shape(BF16)), 1)
+    key = replace(
+        Definition(SMALL).record_key(BF16, load_target("h100")),
+        device="an example, not measured",
+        toolchain="triton 3.6",
+    )
     op = moec.compile(SMALL, simulate=True, schedule=store.read(home, key)[64].schedule)
     assert_exact(op, random_inputs(op.definition.graph(), 50, torch.bfloat16))
 

@@ -33,7 +33,6 @@ from moec.runtime import layout
 from moec.runtime.check import learns
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.devices import resolve_target
-from moec.scheduling.choose import choose
 from moec.scheduling.shape import bucket
 from moec.spec import LayerSpec
 from moec.spec.quantization import is_fp8
@@ -230,7 +229,7 @@ class Benchmark:
         spec, dtype, device = self.setting.spec, self.setting.dtype, self.setting.device
         definition, model = self.op.definition, DType.from_torch(dtype)
         assert model is not None
-        schedule, origin = choose(definition.shape(model), self.target, bucket(tokens))
+        schedule, origin = definition.best_schedule(model, self.target, bucket(tokens))
         packages = {self._peers[row.side, row.scope].package for row in rows if row.error is not None}
         packages |= {"torch", "triton" if self.target.device == "cuda" else "apache-tvm"}
         ids = [call["ids"] for call in calls["experts"]]
@@ -244,7 +243,7 @@ class Benchmark:
             device=f"simulated {self.target.name}" if definition.simulate else device_name(device),
             versions=_versions(packages),
             date=datetime.date.today().isoformat(),
-            schedule=f"{definition.schedule.family}, given" if definition.schedule else f"{schedule.family}, {origin}",
+            schedule=f"{schedule.family}, {origin}",
             rates=None if definition.simulate else measure_rates(device, torch.float8_e4m3fn if fp8 else dtype),
             work={scope: count_work(spec, scope, ids, dtype.itemsize, phase) for scope in calls},
             rows=rows,

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moec.ir.dtype import DType
+from moec.ir.graph import TOKEN
 from moec.ir.interpret import interpret
 from moec.nn.load import count_load
 from moec.nn.moe import MoE
@@ -127,7 +128,7 @@ class ParallelBenchmark:
         """In float64, with no exchange: the sum over the ranks of their experts on every rank's first tokens."""
         steps, names, placement = call.program, call.program.names, self.sharding.placement
         tokens, rank = min(len(call.values["x"]), _CHECKED_TOKENS), dist.get_rank()
-        by_token = {steps.graph.names[op] for op in steps.graph.ops if op.dims[0].name == "token"}
+        by_token = {steps.graph.names[op] for op in steps.graph.ops if TOKEN in op.dims}
         values = {name: value[:tokens] if name in by_token else value for name, value in call.values.items()}
 
         def evaluate(part: Part | None) -> None:

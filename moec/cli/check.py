@@ -84,10 +84,9 @@ def check(
 
 
 def _family(definition: Definition, dtype: DType, target: Target, tokens: int) -> str:
-    from moec.scheduling.choose import choose
     from moec.scheduling.shape import bucket
 
-    return choose(definition.shape(dtype), target, bucket(tokens))[0].family
+    return definition.best_schedule(dtype, target, bucket(tokens))[0].family
 
 
 def _counts(definition: Definition, dtype: DType, target: Target, simulate: bool) -> list[int]:

@@ -183,16 +183,16 @@ def obstacle(
     sizes = {op: math.prod(dim.size or rows.get(dim, 1) for dim in op.dims) for op in graph.ops}
     decoded = {op: size for op, size in sizes.items() if isinstance(op, Decode)}
     stored = {part for op in decoded for part in (op, *op.operands)}
-    weights = sum(size for op, size in sizes.items() if op.dims[0] not in rows and op not in stored)
+    weights = sum(size for op, size in sizes.items() if not op.type.per_token and op not in stored)
     if simulate and weights + sum(decoded.values()) > _SIMULATED_WEIGHTS:
         return "is too large to simulate"
     # The reference holds a few of the largest values, and one matrix, in float64.
-    value = max(size for op, size in sizes.items() if op.dims[0] in rows)
+    value = max(size for op, size in sizes.items() if op.type.per_token)
     matrix = max(math.prod(dim.size or 1 for dim in op.dims[-2:]) for op in graph.ops)
     needed: float = weights * dtype.size + 8 * (6 * value + matrix)
     needed += sum(size * op.format.bytes for op, size in decoded.items())
     if backward:  # and autograd holds every value, and each weight and its gradient, in float64
-        needed += 8 * (sum(size for op, size in sizes.items() if op.dims[0] in rows) + 4 * weights)
+        needed += 8 * (sum(size for op, size in sizes.items() if op.type.per_token) + 4 * weights)
         needed += 8 * sum(decoded.values())
     free = torch.cuda.mem_get_info()[0] if device == "cuda" else _host_memory()
     if needed > _MEMORY_SHARE * free:

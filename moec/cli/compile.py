@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +13,7 @@ from moec.errors import InputError
 if TYPE_CHECKING:
     from moec.backends.base import KernelReport
 
-_SHOWN_LEVELS = {"simplify": "graph", "fuse": "kernel"}
+_SHOWN_LEVELS = {"simplify": "graph", "pack_launches": "kernel"}
 # The table's columns, by the fact that each shows. --json has every fact.
 _COLUMNS = {
     "backend": "back end",
@@ -66,6 +65,7 @@ def compile(
     from moec.runtime.definition import Definition
     from moec.runtime.entry import full_backward
     from moec.runtime.layout import usual_layouts
+    from moec.scheduling.model import predicted_us
     from moec.scheduling.shape import bucket
 
     definition = Definition(common.load_layer(spec, layer, weights, activations), backend=backend)
@@ -82,7 +82,7 @@ def compile(
     levels: dict[str, Any] = {}
 
     def observe(name: str, ir: Any) -> None:
-        if name not in ("build", "lower"):
+        if name not in ("lower", "split_k"):
             levels[_SHOWN_LEVELS.get(name, "tile")] = ir
 
     most = bucket(tokens)
@@ -90,6 +90,7 @@ def compile(
     layouts = usual_layouts(definition.graph(entry), model, vocabulary)
     plan = definition.plan(entry, layouts, chosen, most, observe=observe)
     reports = plan.executable.report(min(tokens, most))
+    times = [predicted_us(problems, plan.schedule, chosen, min(tokens, most)) for problems in plan.problems]
     result: dict[str, Any] = {
         "spec": spec,
         "target": chosen.name,
@@ -99,8 +100,18 @@ def compile(
         "tokens": tokens,
         "backward": backward,
         "bucket": most,
-        "schedule": {"origin": plan.origin, **asdict(plan.schedule)},
-        "kernels": [{"name": report.name, "blocks": report.blocks, **report.facts} for report in reports],
+        "schedule": {"origin": plan.origin, **plan.schedule.to_dict()},
+        "predicted_us": None if None in times else round(sum(filter(None, times)), 2),
+        "kernels": [
+            {
+                "name": report.name,
+                "problems": [problem.key for problem in problems],
+                "blocks": report.blocks,
+                "predicted_us": time,
+                **report.facts,
+            }
+            for report, problems, time in zip(reports, plan.problems, times, strict=True)
+        ],
     }
     if out is not None:
         from moec.runtime.compiled import CompiledLayer
@@ -129,6 +140,8 @@ def _show(result: dict[str, Any], reports: list[KernelReport]) -> None:
         + ", {formats}".format_map(result) * bool(result["formats"])
     )
     print("{family} schedule ({origin})".format_map(result["schedule"]))
+    if result["predicted_us"] is not None:
+        print("Predicted time: {predicted_us:.1f} µs".format_map(result))
     if result["tokens"] > result["bucket"]:
         print(f"The call runs in slices of {result['bucket']} tokens, and this is one slice.")
     print()

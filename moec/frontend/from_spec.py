@@ -185,7 +185,8 @@ def _weight(name: str, form: str, *dims: Dim) -> Op:
     stored = tensor(name, *dims, element=Element(form))
     if form not in FORMATS:
         return stored
-    return g.Decode((stored, g.Input((), g.scale_type(stored.type), name=f"{name}_scale")), name=f"{name}_weight")
+    scales = g.scale_type(stored.type)
+    return g.Decode((stored, tensor(f"{name}_scale", *scales.dims, element=scales.element)), name=f"{name}_weight")
 
 
 def _rounded(value: Op, name: str) -> Op:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from moec.errors import IRError
-from moec.ir.graph import MAX_CHOICES, ROW, TOKEN, Element, Graph, Op, Type
+from moec.ir.graph import MAX_CHOICES, TOKEN, Element, Graph, Op, Type
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ def visiting(graph: Graph) -> set[Op]:
     """The values that belong to visitors. Raises IRError where they meet a rank's own tokens."""
     away: set[Op] = set()
     for op in graph.ops:
-        sides = [operand in away for operand in op.operands if operand.dims[0] in (TOKEN, ROW)]
+        sides = [operand in away for operand in op.operands if operand.type.per_token]
         if isinstance(op, EXCHANGE_OPS):
             fits = sides == ([True, False] if isinstance(op, Return) else [False] * len(sides))
         else:

@@ -104,6 +104,15 @@ class Graph:
         return {op.name: op for op in self.ops if isinstance(op, Input)}
 
     @cached_property
+    def stacks(self) -> dict[str, list[Input]]:
+        """The inputs that each stacked keyword supplies, in order: both halves, or the one that this graph reads."""
+        found: dict[str, list[Input]] = {}
+        for op in sorted(self.inputs.values(), key=lambda op: op.half or 0):
+            if op.stack and op.stack not in self.inputs:
+                found.setdefault(op.stack, []).append(op)
+        return {keyword: halves for keyword, halves in found.items() if len(halves) == 1 or _stackable(*halves)}
+
+    @cached_property
     def lead(self) -> Input | None:
         """The input that gives a call its token count and dtype: `x`, if the results depend on it."""
         found = [op for op in self.inputs.values() if op.type.element == "model" and op.dims[:-1] == (TOKEN,)]
@@ -119,7 +128,24 @@ class Graph:
         names: dict[Op, str] = {op: name for name, op in self.inputs.items()}
         for name, op in self.results.items():
             names.setdefault(op, name)
+        taken = {*names.values(), *self.results}
         for op in self.ops:
             if op not in names:
-                names[op] = unique(op.name or mnemonic(type(op)), {*names.values(), *self.results})
+                names[op] = unique(op.name or mnemonic(type(op)), taken)
+                taken.add(names[op])
         return names
+
+    @cached_property
+    def users(self) -> dict[Op, list[Op]]:
+        """The ops that take each value as an operand, each once."""
+        found: dict[Op, list[Op]] = {op: [] for op in self.ops}
+        for op in self.ops:
+            for operand in dict.fromkeys(op.operands):
+                found[operand].append(op)
+        return found
+
+
+def _stackable(first: Input, second: Input, *more: Input) -> bool:
+    sizes = [[dim.size for dim in half.dims] for half in (first, second)]
+    alike = sizes[0] == sizes[1] and (first.type.element, first.axis) == (second.type.element, second.axis)
+    return alike and first.half != second.half and not more

@@ -72,7 +72,7 @@ def interpret(
     last_use = {operand: op for op in ops for operand in op.operands if operand is not graph.sort}
     for op in ops:
         if isinstance(op, g.Input):
-            value = inputs[op.name]
+            value = inputs[op.name] if op.dims else inputs[op.name].reshape(())
             values[op] = (
                 value.flatten(0, 1)[: len(values[graph.sort].slots)] if graph.sort and g.ROW in op.dims else value
             )
@@ -116,7 +116,8 @@ def _apply(op: g.Op, args: list[Any], dtype: torch.dtype) -> Any:
             result = result.to(args[0].device).expand(torch.broadcast_shapes(*(arg.shape for arg in aligned)))
             return result.long() if op.element == "index" else result.to(dtype)
         case g.Reduce():
-            return args[0].sum(-1) if op.kind == "sum" else args[0].amax(-1)
+            position = op.operands[0].dims.index(op.over)
+            return args[0].sum(position) if op.kind == "sum" else args[0].amax(position)
         case g.TopK():
             return top_k(args[0], op.k, op.groups)
         case g.Take():

@@ -6,13 +6,14 @@ memory, which is how a ragged axis is written. A gather is a load inside an inde
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Generic, TypeVar
 
 from moec.ir.dtype import I32, DType
-from moec.ir.expr import TRUE, ZERO, Const, Expr, Operand, Var, const, evaluate, minimum, substitute, walk
+from moec.ir.expr import ONE, TRUE, ZERO, Const, Expr, Operand, Var, const, evaluate, minimum, substitute, walk
+from moec.ir.problem import Problem
 
 TOKENS = Var("tokens", I32)
 
@@ -31,10 +32,19 @@ class Role(StrEnum):
 class Axis(Var):
     role: Role
     limit: int  # it never takes more values than this
+    order: int  # among axes of one role, a lower one varies more slowly. A graph's dimensions count from 1
 
 
-def axis(name: str, role: Role, limit: int) -> Axis:
-    return Axis(name, I32, role, limit)
+def axis(name: str, role: Role, limit: int, order: int = 0) -> Axis:
+    return Axis(name, I32, role, limit, order)
+
+
+def token_axis(max_tokens: int, role: Role = Role.rows) -> Axis:
+    return axis("token", role, max_tokens)
+
+
+def token_count(max_tokens: int) -> Expr:
+    return ONE if max_tokens == 1 else TOKENS
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Buffer:
     strides: tuple[int, ...]
     kind: str = "scratch"  # or "input", or "output"
     aligned: bool = True  # to 16 bytes
+    stacked: int | None = None  # the dimension, of size 2, along which it holds two of a graph's values
 
     def extent(self, tokens: int) -> int:
         """Elements from the first to the last."""
@@ -142,7 +153,10 @@ def span(var: Axis, stop: Operand | None = None) -> Range:
 
 def in_parts(whole: Axis, width: int, role: Role) -> tuple[Range, Range]:
     """An axis as its parts of `width` values, and the values in one part."""
-    part, inner = axis("part", Role.unit, -(-whole.limit // width)), axis(whole.name, role, min(width, whole.limit))
+    part, inner = (
+        axis("part", Role.unit, -(-whole.limit // width)),
+        whole.replace(role=role, limit=min(width, whole.limit)),
+    )
     start = part * width if part.limit > 1 else ZERO
     stop = start + width if whole.limit % width == 0 else minimum(start + width, whole.limit)
     return span(part), Range(inner, start, stop, const(inner.limit))
@@ -165,7 +179,7 @@ class Nest:
 
     ranges: tuple[Range, ...]
     body: tuple[Store | Nest, ...]
-    stage: str = ""  # names the part of a schedule that tiles this nest
+    problem: Problem | None = None  # whose tiling it takes. A nest with none is substituted into its readers
 
     def stores(self) -> Iterator[Store]:
         for item in self.body:
@@ -185,7 +199,7 @@ class Nest:
 
     def map(self, function: Callable[[Expr], Expr]) -> Nest:
         ranges = tuple(replace(item, start=function(item.start), stop=function(item.stop)) for item in self.ranges)
-        return Nest(ranges, tuple(item.map(function) for item in self.body), self.stage)
+        return Nest(ranges, tuple(item.map(function) for item in self.body), self.problem)
 
 
 @dataclass(frozen=True)
@@ -194,6 +208,22 @@ class Kernel:
 
     name: str
     nests: tuple[Nest, ...]
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        nests = [one for nest in self.nests for one in (nest, *nest.body) if isinstance(one, Nest)]
+        return tuple(dict.fromkeys(nest.problem for nest in nests if nest.problem))
+
+    def reads(self) -> set[Buffer]:
+        return {buffer for nest in self.nests for buffer in nest.reads()}
+
+    def writes(self) -> set[Buffer]:
+        return {buffer for nest in self.nests for buffer in nest.writes()}
+
+
+def one_each(nests: Iterable[Nest]) -> tuple[Kernel, ...]:
+    """A kernel for each nest, named after what it stores."""
+    return tuple(Kernel(next(nest.stores()).place.buffer.name, (nest,)) for nest in nests)
 
 
 K = TypeVar("K")
@@ -212,15 +242,14 @@ class Program(Generic[K]):
 
 @dataclass(frozen=True)
 class View:
-    """Where a graph's value lies: all of a buffer, or one of two tensors stacked along the dimension `at`."""
+    """Where a graph's value lies: all of a buffer, or one half of a stacked one."""
 
     buffer: Buffer
-    at: int | None = None
     half: int = 0
 
     def load(self, *index: Expr, guard: Expr = TRUE) -> Load:
-        if self.at is not None:
-            index = (*index[: self.at], const(self.half), *index[self.at :])
+        if (at := self.buffer.stacked) is not None:
+            index = (*index[:at], const(self.half), *index[at:])
         return self.buffer.load(*index, guard=guard)
 
 

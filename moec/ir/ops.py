@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from moec.errors import IRError
+from moec.ir.conventions import DEFAULT_ATTRIBUTES
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import Expr, Operand, Var, const
 from moec.ir.formats import FORMATS, Format
@@ -57,14 +59,27 @@ def mnemonic(kind: type[Op]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Input(Op):
-    """A tensor that the caller passes under the keyword `name`."""
+    """A tensor that the caller passes under the keyword `name`. With no dimensions, it is a scalar.
+
+    Two inputs may also come as one tensor, under the keyword `stack`: they are its halves 0 and 1 along `axis`.
+    `usual` is "f32" if kernels that are built before any call should expect that, and not the model's dtype.
+    """
 
     declared: Type
+    stack: str | None = None
+    axis: int | None = None
+    half: int | None = None
+    usual: str | None = None
 
     def infer(self) -> Type:
         require(bool(self.name), "an input needs a name")
         require(self.declared.element != "order", f"%{self.name} cannot be an order; only `sort` gives one")
-        require(bool(self.declared.dims), f"%{self.name} needs a dimension")
+        require(self.usual in (None, "f32"), f'%{self.name}: `usual` can only be "f32"')
+        if (self.stack, self.axis, self.half) != (None, None, None):
+            check_name(self.stack or "")
+            fixed = [n for n, dim in enumerate(self.declared.dims) if dim.size and not self.declared.per_token]
+            fits = self.half in (0, 1) and self.axis in fixed
+            require(fits, f"%{self.name} must be a weight, and `half` 0 or 1 of its stack along one `axis`")
         return self.declared
 
 
@@ -118,16 +133,23 @@ def argument(position: int, operand: Op) -> Var:
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Op):
-    """[token, a] -> [token], or [row, a] -> [row]: the sum or the maximum."""
+    """The sum or the maximum along `dim`, by default the last: [token, a] -> [token], or [a, b] -> [b]."""
 
     kind: str
+    dim: str | None = None
+
+    @property
+    def over(self) -> Dim:
+        dims = self.operands[0].dims
+        return next((dim for dim in dims if dim.name == self.dim), dims[-1])
 
     def infer(self) -> Type:
         self.expect("float")
-        dims = self.operands[0].dims
+        values = self.operands[0].type
         self.need(self.kind in ("sum", "max"), 'the kind "sum" or "max"')
-        self.need(len(dims) == 2 and dims[0] in (TOKEN, ROW), "[token, a]")
-        return Type(dims[:-1], Element.f32)
+        self.need(len(values.dims) == 2 if values.per_token else bool(values.dims), "[token, a], [row, a] or a weight")
+        self.need(self.dim in (None, self.over.name) and bool(self.over.size), "a dimension of fixed size to reduce")
+        return Type(tuple(dim for dim in values.dims if dim != self.over), Element.f32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +161,7 @@ class TopK(Op):
 
     k: int
     groups: tuple[int, int, int] | None = None
+    dim: str | None = None  # the name of the result's last dimension, if not `slot`
 
     def infer(self) -> Type:
         self.expect("float")
@@ -151,7 +174,7 @@ class TopK(Op):
         self.need(
             1 <= best <= choices // count and self.k <= kept * choices // count, "groups that hold enough choices"
         )
-        return Type((TOKEN, Dim("slot", self.k)), Element.index)
+        return Type((TOKEN, Dim(self.dim or "slot", self.k)), Element.index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +192,7 @@ class Take(Op):
         values, ids = self.operands
         names = [dim.name for dim in values.dims]
         self.need(self.dim in names and self.dim not in ("token", "row"), f"values with a fixed dimension `{self.dim}`")
-        self.need(ids.dims[0] == TOKEN and ROW not in values.dims, "ids for each token")
+        self.need(ids.dims[:1] == (TOKEN,) and ROW not in values.dims, "ids for each token")
         rest = tuple(dim for dim in values.dims if dim.name != self.dim and dim not in ids.dims)
         return Type(ids.dims + rest, Element.index if values.type.element == "index" else Element.f32)
 
@@ -200,20 +223,21 @@ class Permute(Op):
     def infer(self) -> Type:
         self.expect("float", "order")
         values, order = self.operands
-        self.need(values.dims[0] == TOKEN and len(values.dims) <= 2, "[token], [token, a] or [token, slot]")
+        self.need(values.dims[:1] == (TOKEN,) and len(values.dims) <= 2, "[token], [token, a] or [token, slot]")
         return Type((ROW, *(dim for dim in values.dims if dim not in order.operands[0].dims)), values.type.element)
 
 
 @dataclass(frozen=True, eq=False)
 class Spread(Op):
-    """(values [expert, a], order) -> [row, a]: what each row's expert holds."""
+    """(values [expert, a] or [expert], order) -> [row, a] or [row]: what each row's expert holds."""
 
     def infer(self) -> Type:
         self.expect("float", "order")
         values, order = self.operands
         assert isinstance(order, Sort)
-        self.need(len(values.dims) == 2 and values.dims[0].size == order.experts, f"[expert:{order.experts}, a]")
-        return Type((ROW, values.dims[1]), values.type.element)
+        fits = len(values.dims) in (1, 2) and values.dims[0].size == order.experts
+        self.need(fits, f"[expert:{order.experts}, a] or [expert:{order.experts}]")
+        return Type((ROW, *values.dims[1:]), values.type.element)
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,9 +318,12 @@ class Quantize(Op):
         return Type(dims, Element.f32)
 
 
-def tensor(name: str, *dims: Dim, element: Element = Element.model) -> Input:
-    """Declare an input."""
-    return Input((), Type(dims, element), name=name)
+def tensor(name: str, *dims: Dim, element: Element = Element.model, **attributes: Any) -> Input:
+    """Declare an input. With no attributes given, one that has a spec's name for it gets the spec's."""
+    declared, default = Type(dims, element), DEFAULT_ATTRIBUTES.get(name, {})
+    if "stack" in default and not (len(dims) > default["axis"] and all(dim.size for dim in dims)):
+        default = {}
+    return Input((), declared, name=name, **(attributes or default))
 
 
 def elementwise(function: Callable[..., Operand], *operands: Op, element: Element = Element.f32, name: str = "") -> Map:

@@ -57,6 +57,7 @@ _ATTRIBUTE_FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "int": ("an integer", lambda value: isinstance(value, int)),
     "int | None": ("an integer", lambda value: isinstance(value, int)),
     "str": ("a quoted string", lambda value: isinstance(value, str)),
+    "str | None": ("a quoted string", lambda value: isinstance(value, str)),
     "tuple[int, int, int] | None": ("three integers, as in [8, 4, 2]", lambda v: isinstance(v, tuple) and len(v) == 3),
 }
 
@@ -139,7 +140,7 @@ def _grammar() -> pp.ParserElement:
     mapped = pp.Keyword("map")("kind") - operands(name + pp.Opt(equals - name)) - body
     other = word("kind") - operands(name) - pp.Opt(settings)
     op = pp.Group(name("name") - equals - (mapped | other).set_name("an op") - pp.Opt(skip(":") - declared("type")))
-    parameter = pp.Group(name("name") - skip(":") - declared("type"))
+    parameter = pp.Group(name("name") - skip(":") - declared("type") - pp.Opt(settings))
     returned = pp.Group(skip(pp.Keyword("return").set_name("an op or 'return'")) - listed(name))
     header = (
         skip(pp.Keyword("graph").set_name("'graph'")) - skip("(") - pp.Group(listed(located(parameter))) - skip(")")
@@ -176,13 +177,14 @@ def _type(written: pp.ParseResults) -> g.Type:
 
 
 def _input(item: pp.ParseResults) -> g.Input:
-    return g.Input((), _type(item.type), name=item.name)
+    declared = _type(item.type)
+    return g.tensor(item.name, *declared.dims, element=declared.element, **_settings(item, g.Input))
 
 
 def _settings(item: pp.ParseResults, kind: type[g.Op]) -> dict[str, Any]:
     fields, given = {field.name: field for field in attributes(kind)}, {}
     for key, value in item.settings:
-        form, fits = _ATTRIBUTE_FORMS[_choose(f"attribute of {item.kind}", key, fields).type]
+        form, fits = _ATTRIBUTE_FORMS[_choose(f"attribute of {g.mnemonic(kind)}", key, fields).type]
         if key in given or not fits(value):
             raise IRError(f"`{key}` must be given once, as {form}")
         given[key] = value

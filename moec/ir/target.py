@@ -1,4 +1,4 @@
-"""Targets: hardware facts and a pass list, read from one TOML file each."""
+"""Targets: hardware facts, read from one TOML file each."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ class Target:
     name: str
     device: str  # torch's device type
     backend: str  # the default one
-    passes: tuple[str, ...]  # run on each tiled kernel, in order
     keeps_packed: bool = False  # packed weights reach the back end whole, and not as their decoding expression
     model: str = ""  # the device that measured schedules have to name
     devices: tuple[str, ...] = ()  # `auto` picks this target for a GPU whose name holds one of these
     capability: tuple[int, ...] = ()
+    tma: bool = False  # it has the Tensor Memory Accelerator
     processors: int = 1
     shared_bytes: int = 0  # the most that one block can have
     cache_bytes: int = 0  # last level

@@ -9,6 +9,7 @@ from typing import Any
 from moec.ir import graph as g
 from moec.ir import tile as t
 from moec.ir.kernel import Buffer, Kernel, Nest, Program, Store
+from moec.ir.schedule import GpuTiling
 from moec.ir.text_expr import Writer, braced, inline
 
 
@@ -18,12 +19,12 @@ def to_text(ir: g.Graph | Program[Any]) -> str:
 
 def attributes(kind: type[g.Op]) -> list[Field[Any]]:
     """The fields that an op's text gives between braces."""
-    return [field for field in fields(kind) if field.name not in ("operands", "name")]
+    return [field for field in fields(kind) if field.name not in ("operands", "name", "declared")]
 
 
 def _graph(graph: g.Graph) -> list[str]:
     names = {op: f"%{name}" for op, name in graph.names.items()}
-    inputs = [f"  {names[op]}: {op.type}," for op in graph.inputs.values()]
+    inputs = [f"  {names[op]}: {op.type}{_settings(op)}," for op in graph.inputs.values()]
     body = [line for op in graph.ops if not isinstance(op, g.Input) for line in _op(op, names)]
     return ["graph(", *inputs, *braced(")", [*body, f"return {', '.join(names[op] for op in graph.results.values())}"])]
 
@@ -32,9 +33,13 @@ def _op(op: g.Op, names: dict[g.Op, str]) -> list[str]:
     operands = [names[operand] for operand in op.operands]
     if isinstance(op, g.Map):
         return _map(op, names[op], operands)
+    return [f"{names[op]} = {g.mnemonic(type(op))}({', '.join(operands)}){_settings(op)} : {op.type}"]
+
+
+def _settings(op: g.Op) -> str:
     values = {field.name: getattr(op, field.name) for field in attributes(type(op))}
     given = ", ".join(f"{key} = {json.dumps(value)}" for key, value in values.items() if value is not None)
-    return [f"{names[op]} = {g.mnemonic(type(op))}({', '.join(operands)}){given and f' {{{given}}}'} : {op.type}"]
+    return given and f" {{{given}}}"
 
 
 def _map(op: g.Map, name: str, operands: list[str]) -> list[str]:
@@ -64,6 +69,7 @@ def _program(program: Program[Any]) -> list[str]:
 def _buffer(buffer: Buffer) -> str:
     shape = " x ".join([*map(inline, buffer.shape), buffer.dtype])
     alignment = "" if buffer.aligned else ", unaligned"
+    alignment += "" if buffer.stacked is None else f", stacked along {buffer.stacked}"
     return f"{buffer.kind} @{buffer.name} : memref<{shape}, strides {list(buffer.strides)}{alignment}>"
 
 
@@ -81,8 +87,8 @@ def _nest(nest: Nest, writer: Writer, done: int = 0) -> None:
     if done < len(nest.ranges):
         item = nest.ranges[done]
         bounds = f"[{writer.value(item.start)}, {writer.value(item.stop)})"
-        stage = f' stage "{nest.stage}"' if nest.stage and not done else ""
-        with writer.region(f"forall %{item.axis.name} in {bounds} as {item.axis.role}{stage}", item.axis):
+        problem = f' problem "{nest.problem.key}"' if nest.problem and not done else ""
+        with writer.region(f"forall %{item.axis.name} in {bounds} as {item.axis.role}{problem}", item.axis):
             _nest(nest, writer, done + 1)
         return
     for part in nest.body:
@@ -96,8 +102,9 @@ def _store(store: Store, writer: Writer) -> None:
 def _tile_kernel(kernel: t.TileKernel) -> list[str]:
     writer = Writer(t.exprs(kernel.body))
     _body(kernel.body, writer)
-    facts = f"grid {inline(kernel.grid)} warps {kernel.tiling.warps}{' dependent' if kernel.dependent else ''}"
-    facts += " tvm" * kernel.tiling.tvm
+    facts = f"grid {inline(kernel.grid)}"
+    if isinstance(kernel.tiling, GpuTiling):
+        facts += f" {kernel.tiling.backend} warps {kernel.tiling.warps}{' dependent' if kernel.dependent else ''}"
     return braced(f"kernel @{kernel.name} {facts}", writer.lines)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from moec.ir.dtype import BOOL, F32, I32, I64, DType
 from moec.ir.expr import Expr, Var, walk
@@ -17,6 +17,8 @@ from moec.ir.kernel import Access, Buffer, Program, Store
 from moec.ir.schedule import Tiling
 
 BLOCK, BLOCKS = Var("block", I32), Var("blocks", I32)
+RANK_STEP = 10_000  # between the lanes of two roles, which leaves room for every axis's `order`
+_Options = TypeVar("_Options", bound=Tiling)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,7 @@ class Lane(Var):
     """Every value in [0, size) at once."""
 
     size: int
-    rank: int  # lanes of lower rank vary more slowly in a block
+    rank: int  # lanes of lower rank vary more slowly in a block. Those of one rank come from one axis, or from no graph
 
 
 def lanes(*exprs: Expr) -> tuple[Lane, ...]:
@@ -241,6 +243,11 @@ class TileKernel:
     tiling: Tiling
     dependent: bool = False
 
+    def options(self, kind: type[_Options]) -> _Options:
+        """Its tiling, as the back end that builds it knows it."""
+        assert isinstance(self.tiling, kind)
+        return self.tiling
+
     def accesses(self) -> list[Access]:
         places: list[Expr] = [item.place for item in statements(self.body) if isinstance(item, Store)]
         places += [one for item in statements(self.body) if isinstance(item, Instruction) for one in item.sources]
@@ -309,6 +316,11 @@ def map_exprs(body: Body, function: Callable[[Expr], Expr]) -> Body:
     return tuple(result)
 
 
+def map_kernels(program: Program[TileKernel], change: Callable[[TileKernel], Body]) -> Program[TileKernel]:
+    """Replace each kernel's body."""
+    return replace(program, kernels=tuple(replace(kernel, body=change(kernel)) for kernel in program.kernels))
+
+
 def map_program(program: Program[TileKernel], function: Callable[[Expr], Expr]) -> Program[TileKernel]:
     """`map_exprs` over every kernel."""
-    return replace(program, kernels=tuple(replace(one, body=map_exprs(one.body, function)) for one in program.kernels))
+    return map_kernels(program, lambda kernel: map_exprs(kernel.body, function))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moec.ir.ops import Op, Sort
@@ -47,14 +48,15 @@ class Unpermute(Op):
 
 @dataclass(frozen=True, eq=False)
 class Outer(Op):
-    """(a [token, m], b [token, n] if any) -> [m, n] or [m]: the sum over tokens of a, or of its product with b."""
+    """(a [token, m], b [token, n] if any) -> [m, n] or [m]: the sum over tokens of a, or of its product with b.
+
+    A lone [token] gives a scalar.
+    """
 
     def infer(self) -> Type:
         self.expect("float", "float?")
-        self.need(
-            all(len(one.dims) == 2 and one.dims[0] == TOKEN for one in self.operands), "[token, m] and [token, n]"
-        )
-        return Type(tuple(one.dims[1] for one in self.operands), Element.f32)
+        self.need(_summable(self.operands, TOKEN), "[token, m] and [token, n]")
+        return Type(tuple(dim for one in self.operands for dim in one.dims[1:]), Element.f32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,5 +69,10 @@ class GroupedOuter(Op):
         self.expect("order", "float", "float?")
         order, *factors = self.operands
         assert isinstance(order, Sort)
-        self.need(all(len(one.dims) == 2 and one.dims[0] == ROW for one in factors), "[row, m] and [row, n]")
-        return Type((Dim(self.dim, order.experts), *(one.dims[1] for one in factors)), Element.f32)
+        self.need(_summable(factors, ROW), "[row, m] and [row, n]")
+        return Type((Dim(self.dim, order.experts), *(dim for one in factors for dim in one.dims[1:])), Element.f32)
+
+
+def _summable(factors: Sequence[Op], over: Dim) -> bool:
+    ranks = (1, 2) if len(factors) == 1 else (2,)
+    return all(len(one.dims) in ranks and one.dims[0] == over for one in factors)

@@ -65,5 +65,10 @@ class Type:
         require(len({dim.name for dim in self.dims}) == len(self.dims), f"{self} repeats a dimension")
         require(all(dim.size for dim in self.dims[1:]), f"in {self}, only the first dimension may have no size")
 
+    @property
+    def per_token(self) -> bool:
+        """Whether it has a row for each token, or for each slot."""
+        return self.dims[:1] in ((TOKEN,), (ROW,))
+
     def __str__(self) -> str:
         return f"tensor<{' x '.join([*map(str, self.dims), self.element])}>"

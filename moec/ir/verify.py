@@ -11,15 +11,18 @@ from moec.ir import graph as g
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL
 from moec.ir.exchange import visiting
-from moec.ir.expr import Expr, Var, const, walk
+from moec.ir.expr import Expr, Var, walk
 from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Reduce, Store
 
 MAX_OPS = 500
 
 
-def verify(ir: g.Graph | Program[Any], when: str = "") -> None:
-    """Raise IRError at the first broken rule."""
+def verify(ir: g.Graph | Program[Any], when: str = "", bounded: bool = True) -> None:
+    """Raise IRError at the first broken rule. The limit on ops is for graphs that users give, and not derived ones."""
     try:
+        _check(
+            not (bounded and isinstance(ir, g.Graph) and len(ir.ops) > MAX_OPS), f"a graph has at most {MAX_OPS} ops"
+        )
         _graph(ir) if isinstance(ir, g.Graph) else _program(ir)
     except IRError as error:
         raise IRError(f"{when}: {error}" if when else str(error)) from None
@@ -31,7 +34,6 @@ def _check(condition: object, problem: str) -> None:
 
 
 def _graph(graph: g.Graph) -> None:
-    _check(len(graph.ops) <= MAX_OPS, f"a graph has at most {MAX_OPS} ops")
     declared = [op.name for op in graph.ops if isinstance(op, g.Input)]
     _check(len(set(declared)) == len(declared), "two inputs share a name")
     _check(graph.lead, "a graph needs %x: [token, a], of the kind `model`")
@@ -54,17 +56,32 @@ def _graph(graph: g.Graph) -> None:
 
 
 def _program(program: Program[Any]) -> None:
+    """Each buffer is written by one kernel, before any other reads it; a stacked one, by one kernel for each half."""
     ready = set(program.inputs)
+    halves: dict[tuple[Buffer, Expr], str] = {}
     for kernel in program.kernels:
         try:
             written = _kernel(kernel, ready) if isinstance(kernel, Kernel) else _tile_kernel(kernel, frozenset(ready))
-            # Two stacked values are written a half at a time.
-            again = {one for one in written & ready if one.kind == "input" or const(2) not in one.shape[:2]}
+            again = {one for one in written & ready if one.kind == "input" or one.stacked is None}
+            for place in _places(kernel):
+                if (at := place.buffer.stacked) is not None:
+                    writer = halves.setdefault((place.buffer, place.index[at]), kernel.name)
+                    again |= {place.buffer} if writer != kernel.name else set()
             _check(not again, f"it overwrites {_names(again)}")
         except IRError as error:
             raise IRError(f"kernel {kernel.name}: {error}") from None
         ready |= written
     _check(set(program.outputs) <= ready, f"nothing writes {_names(set(program.outputs) - ready)}")
+
+
+def _places(kernel: Kernel | t.TileKernel) -> list[Load]:
+    """Where it stores, as far as that is still written as an index."""
+    stores = (
+        [one for nest in kernel.nests for one in nest.stores()]
+        if isinstance(kernel, Kernel)
+        else t.statements(kernel.body)
+    )
+    return [store.place for store in stores if isinstance(store, Store) and isinstance(store.place, Load)]
 
 
 def _names(items: Iterable[Buffer | Var]) -> str:

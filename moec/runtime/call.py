@@ -26,7 +26,6 @@ from moec.runtime import layout, loaded
 from moec.runtime.definition import Plan, decode
 from moec.runtime.devices import resolve_target
 from moec.runtime.entry import Entry
-from moec.runtime.layout import STACKED
 
 _CALLS_KEPT = 4096
 _POISON = 0xFF  # NaN in every floating-point type, and -1 in every integer one
@@ -40,7 +39,7 @@ def run(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tens
     """`signature` is the entry point and then each tensor's keyword, with spaces between."""
     facts = [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
     key = (definition, signature, facts[0][2] is torch.float32 and allows_tf32(), *facts)
-    for a, b in _pairs(signature):
+    for a, b in _pairs(definition, signature):
         key += (tensors[b].data_ptr() - tensors[a].data_ptr(),)
     known = _calls.get(key)
     if known is None:
@@ -79,10 +78,11 @@ def allows_tf32() -> bool:
 
 
 @lru_cache(1024)
-def _pairs(signature: str) -> list[tuple[int, int]]:
+def _pairs(definition: str, signature: str) -> list[tuple[int, int]]:
     """The positions of inputs that are passed apart, and may be views of one tensor."""
-    names = signature.split()[1:]
-    return [(names.index(a), names.index(b)) for a, b, _ in STACKED.values() if a in names and b in names]
+    entry, *names = signature.split()
+    pairs = layout.pairs(decode(definition).graph(entry, names))
+    return [(names.index(a), names.index(b)) for a, b in pairs if a in names and b in names]
 
 
 def output_types(definition: str, signature: str, tensors: Sequence[Tensor]) -> Results:
@@ -144,7 +144,7 @@ def _rows(graph: Graph, name: str, tensor: Tensor, strided: bool) -> Tensor:
     token is made dense unless the op is `strided`.
     """
     tensor = tensor.reshape([-1 if size is None else size for size in layout.expected_shape(graph, name)])
-    if layout.has_tokens(graph, name) and (not strided or layout.supplied(graph, name)[0].dims[0] == ROW):
+    if layout.has_tokens(graph, name) and (not strided or ROW in layout.supplied(graph, name)[0].dims):
         return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else _dense_copy(tensor)
     # Stored by column, its strides would put the token count into the kernels.
     by_column = layout.has_tokens(graph, name) and tensor.dim() > 1 and 0 < tensor.stride(0) < tensor.stride(1)
@@ -164,7 +164,7 @@ def _layouts(graph: Graph, given: dict[str, Tensor]) -> dict[str, Layout]:
         assert dtype is not None
         found = layout.normalized(Layout(dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % 16 == 0))
         layouts[name] = replace(found, shape=(None, *found.shape[1:])) if layout.has_tokens(graph, name) else found
-    for first, second, _ in STACKED.values():
+    for first, second in layout.pairs(graph):
         if first in given and second in given:
             a, b = given[first], given[second]
             shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
@@ -290,7 +290,7 @@ def _in_slices(definition: str, signature: str, tensors: Sequence[Tensor], resul
         for keyword, _ in Entry.parse(entry).wanted
         for op in layout.supplied(asked.graph(entry.split(":")[0], names), keyword)
     }
-    by_token = list({homes.get(name, name): op.dims[0].size is None for name, op in graph.results.items()}.values())
+    by_token = list({homes.get(name, name): op.type.per_token for name, op in graph.results.items()}.values())
     outputs = [
         tensors[0].new_empty(shape, dtype=dtype) if rows else tensors[0].new_zeros(shape, dtype=torch.float32)
         for (shape, dtype), rows in zip(results, by_token, strict=True)

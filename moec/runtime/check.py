@@ -110,7 +110,7 @@ def graph_inputs(graph: g.Graph, tensors: Mapping[str, Tensor]) -> dict[str, Ten
     for keyword, tensor in tensors.items():
         ops = layout.supplied(graph, keyword)
         tensor = tensor.reshape([size or -1 for size in layout.expected_shape(graph, keyword)])
-        parts = tensor.chunk(2, layout.STACKED[keyword][2]) if len(ops) == 2 else (tensor,)
+        parts = tensor.chunk(2, ops[0].axis or 0) if len(ops) == 2 else (tensor,)
         inputs |= {op.name: part for op, part in zip(ops, parts, strict=True)}
     return inputs
 

@@ -12,21 +12,27 @@ from moec.errors import InputError
 from moec.frontend.from_spec import build, split_slots
 from moec.ir.dtype import DType
 from moec.ir.formats import activation_group
-from moec.ir.graph import ROW, Graph
+from moec.ir.graph import ROW, Graph, GroupedGemm, GroupedOuter, Linear, Outer, Permute
 from moec.ir.kernel import Program
+from moec.ir.problem import Problem
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.ir.tile import TileKernel
-from moec.pipeline import Observer, run_passes
-from moec.runtime.entry import Entry, gradient_homes, phase_graph
-from moec.runtime.layout import Layout, views
-from moec.scheduling.choose import choose, for_training, for_wide_router
-from moec.scheduling.hopper_tvm import for_backend, retiled
+from moec.passes.fusion.describe import routing_of
+from moec.passes.fusion.fuse import Fusion
+from moec.pipeline import Observer, fused, run_passes
+from moec.runtime.entry import Entry, full_backward, gradient_storage, in_fixed_order, phase_graph
+from moec.runtime.layout import Layout, supplied, views
+from moec.scheduling import store, tvm_space, version1
+from moec.scheduling.choose import choose, complete, for_training
+from moec.scheduling.job import Work
 from moec.scheduling.shape import Shape, bucket
 from moec.spec import LayerSpec
 
 INVARIANT_BUCKET = 8192
 INVARIANT_TOKENS = {"cuda": 2048, "cpu": 64}  # a batch-invariant layer is scheduled as for this many
+
+Layouts = Mapping[str, Layout]
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Plan:
     keywords: tuple[str, ...]  # whose tensors the program takes, in order
     schedule: Schedule
     origin: str  # of the schedule
+    problems: tuple[tuple[Problem, ...], ...]  # of each launch
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,11 +86,36 @@ class Definition:
             raise InputError(f"`{parsed.name}` needs an op compiled from a LayerSpec; a graph has just its own results")
         return phase_graph(self.layer, parsed)
 
-    def shape(self, dtype: DType, entry: str = "forward", given: Collection[str] | None = None) -> Shape:
-        # Entry points are scheduled as the whole layer is, so that `route` rounds its logits the same way.
+    def work(self, dtype: DType, target: Target, entry: str = "forward", layouts: Layouts | None = None) -> Work:
+        """What is scheduled for an entry point: the whole layer, so that `route` rounds its logits the same way."""
         parsed = Entry.parse(entry)
-        own_slots = parsed.name == "grouped" or split_slots(parsed.name)[1]
-        shape = Shape.of(self.graph(parsed.name if own_slots else "forward", given), dtype)
+        graph = self.graph(_whole(parsed), _packing(parsed, layouts), target.device)
+        if parsed.phase == "backward":
+            graph = in_fixed_order(phase_graph(graph, Entry.parse(full_backward(graph, dtype))), graph)
+        problems = [
+            _fused(graph, sorts, target, dtype, layouts or {}).problems
+            for sorts in (True, False)[: 2 - _needs_order(graph)]
+        ]
+        return Work(dtype, routing_of(graph), problems[0], problems[1] if problems[1:] else None)
+
+    def record_key(
+        self, dtype: DType, target: Target, entry: str = "forward", layouts: Layouts | None = None
+    ) -> store.Key:
+        sizes = self.shape(dtype, entry, _packing(Entry.parse(entry), layouts))
+        return store.Key.of(self.work(dtype, target, entry, layouts), str(sizes), target)
+
+    def best_schedule(
+        self, dtype: DType, target: Target, tokens: int, entry: str = "forward", layouts: Layouts | None = None
+    ) -> tuple[Schedule, str]:
+        """The whole layer's, for a bucket; and where it comes from."""
+        if self.schedule:
+            return self.schedule, "given"
+        asked = dtype, target, entry, layouts
+        return choose(self.work(*asked), self.record_key(*asked), target, tokens)
+
+    def shape(self, dtype: DType, entry: str = "forward", given: Collection[str] | None = None) -> Shape:
+        parsed = Entry.parse(entry)
+        shape = Shape.of(self.graph(_whole(parsed), given), dtype)
         return replace(shape, backward=True, fp8_products=False) if parsed.phase == "backward" else shape
 
     def formats(self, device: str) -> str:
@@ -107,26 +139,27 @@ class Definition:
         graph, parsed = self.graph(entry, layouts, target.device), Entry.parse(entry)
         assert graph.lead is not None
         dtype = layouts[graph.lead.name].dtype
-        shape = self.shape(dtype, entry, None if parsed.name.startswith("route") else layouts)
         typical = min(max_tokens, INVARIANT_TOKENS[target.device]) if self.batch_invariant else max_tokens
-        schedule, origin = (self.schedule, "given") if self.schedule else choose(shape, target, typical)
-        if not self.schedule and (self.backend, target.device, parsed.phase) == ("tvm", "cuda", ""):
-            schedule = retiled(schedule, shape, target, typical)
-        if not self.schedule and "router" in layouts and layouts["router"].dtype != dtype:
-            schedule = for_wide_router(schedule, shape, target, typical)
-        # Rows that a caller gives or gets are in their sorted order, whichever schedule would be fastest.
-        ends = (*graph.inputs.values(), *graph.results.values())
-        if parsed.phase in ("save", "redo", "backward") or any(ROW in op.dims for op in ends):
-            schedule = for_training(schedule, shape, target, typical)
+        schedule, origin = self.best_schedule(dtype, target, typical, entry, layouts)
+        if parsed.phase in ("save", "redo", "backward") or _needs_order(graph):
+            schedule = for_training(schedule, self.work(dtype, target, entry, layouts), target, typical)
+        whole = self.graph(parsed.name, layouts, target.device)
+        graph = in_fixed_order(graph, whole) if parsed.wanted else graph
+        fusion = _fused(graph, schedule.sorts, target, dtype, layouts)
+        schedule = complete(schedule, fusion.problems, target, typical)
         if target.device == "cuda":
-            schedule, note = for_backend(schedule, self.backend, shape, training=bool(parsed.phase))
+            why_not = tvm_space.triton_only(fusion.problems, training=bool(parsed.phase))
+            if self.backend == "tvm" and not (self.schedule or why_not):
+                schedule = tvm_space.retiled(schedule, fusion.problems, target, typical)
+            schedule, note = tvm_space.for_backend(schedule, self.backend, why_not)
             origin += note
         inputs, keywords = views(graph, layouts, max_tokens)
-        outputs = gradient_homes(self.graph(parsed.name, layouts), parsed)
-        program = run_passes(graph, inputs, outputs, dtype, max_tokens, schedule, target, observe)
-        program = replace(program, invariant=self.batch_invariant)
-        executable = executable_type(self.backend, target)(program, target, tf32)
-        return Plan(program, executable, tuple(keywords), schedule, origin)
+        outputs = gradient_storage(whole, parsed)
+        lowered = run_passes(
+            fusion, inputs, outputs, dtype, max_tokens, schedule, target, self.batch_invariant, observe
+        )
+        executable = executable_type(self.backend, target)(lowered.program, target, tf32)
+        return Plan(lowered.program, executable, tuple(keywords), schedule, origin, lowered.problems)
 
     def bucket(self, tokens: int, entry: str) -> int:
         """The most tokens that this call's kernels serve. A longer call runs in slices of that many."""
@@ -136,6 +169,31 @@ class Definition:
         return bucket(tokens, 8 if entry.startswith("grouped") else 1)
 
 
+def _whole(entry: Entry) -> str:
+    """The entry point that stands for the whole layer."""
+    return entry.name if entry.name == "grouped" or split_slots(entry.name)[1] else "forward"
+
+
+def _packing(entry: Entry, layouts: Layouts | None) -> Layouts | None:
+    """The keywords that say whether the experts are packed. A call that only routes has none."""
+    return None if entry.name.startswith("route") else layouts
+
+
+def _needs_order(graph: Graph) -> bool:
+    """Whether rows must lie in their sorted order: the caller gives or gets them, or each expert's are summed."""
+    ends = (*graph.inputs.values(), *graph.results.values())
+    return any(ROW in op.dims for op in ends) or any(isinstance(op, GroupedOuter) for op in graph.ops)
+
+
+def _fused(graph: Graph, sorts: bool, target: Target, model: DType, layouts: Layouts) -> Fusion:
+    dtypes = {op.name: one.dtype for keyword, one in layouts.items() for op in supplied(graph, keyword)}
+    # Only a product's dtype bears on its kernel, so calls that differ in any other share their fusion.
+    multiplied = {one.name for op in graph.ops if isinstance(op, _MULTIPLIED) for one in op.operands}
+    others = frozenset((name, dtype) for name, dtype in dtypes.items() if dtype != model and name in multiplied)
+    return fused(graph, sorts, target.device != "cpu", model, others)
+
+
+_MULTIPLIED = (Linear, GroupedGemm, Outer, GroupedOuter, Permute)
 _built = lru_cache(256)(build)
 _ROUTED_SCALES = {f"{name}_scale" for name in ("gate_up", "gate", "up", "down")}
 _SCALES = _ROUTED_SCALES | {f"shared_{name}_scale" for name in ("gate_up", "gate_proj", "up", "down")}
@@ -160,4 +218,6 @@ def decode(text: str) -> Definition:
         layer = parse_graph(layer)
     else:
         layer = LayerSpec(**layer)
+    if schedule and "height" not in schedule:  # a traced program that holds a schedule of version 1
+        schedule["height"], schedule["tilings"] = version1.migrated(schedule["tilings"])
     return Definition(layer, target, backend, simulate, schedule and Schedule.from_dict(schedule), *options)

@@ -9,8 +9,8 @@ from moec.ir import graph as g
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.passes.graph.autodiff import Derivative, differentiate, rebuilt
-from moec.passes.kernel.lower import Home
-from moec.runtime.layout import STACKED, keywords, supplied
+from moec.passes.kernel.lower import Storage
+from moec.runtime.layout import keywords, stack_axis, supplied
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,13 @@ def phase_graph(graph: Graph, entry: Entry) -> Graph:
     return Graph({f"d_{name}": found.gradients[name] for name in names})
 
 
+@lru_cache(1024)
+def in_fixed_order(phase: Graph, graph: Graph) -> Graph:
+    """A backward graph with its results in an order that owes nothing to their names, as its kernels then do."""
+    names = [f"d_{op.name}" for keyword in reversed(keywords(graph)) for op in supplied(graph, keyword)]
+    return Graph({name: phase.results[name] for name in names if name in phase.results})
+
+
 def full_backward(graph: Graph, dtype: DType) -> str:
     """The entry that gives every gradient of a whole layer that needs a kernel."""
     gradients = derivative(graph).gradients
@@ -66,11 +73,11 @@ def full_backward(graph: Graph, dtype: DType) -> str:
     return str(Entry("forward", "backward", tuple((keyword, dtype) for keyword in sorted(wanted))))
 
 
-def gradient_homes(graph: Graph, entry: Entry) -> dict[str, Home]:
+def gradient_storage(graph: Graph, entry: Entry) -> dict[str, Storage]:
     """Each gradient has its keyword's dtype, and halves that came stacked leave stacked."""
-    homes: dict[str, Home] = {}
+    found: dict[str, Storage] = {}
     for keyword, dtype in entry.wanted:
         ops = supplied(graph, keyword)
-        at = STACKED[keyword][2] if len(ops) == 2 else None
-        homes |= {f"d_{op.name}": Home(f"d_{keyword}", dtype, at, half) for half, op in enumerate(ops)}
-    return homes
+        at = stack_axis(graph, keyword)
+        found |= {f"d_{op.name}": Storage(f"d_{keyword}", dtype, at, half) for half, op in enumerate(ops)}
+    return found

@@ -93,7 +93,7 @@ def bundle_files(
         for (kind, size), plan in zip(needed, plans, strict=True)
     ]
     tilings = [kernel.tiling for plan in plans for kernel in plan.program.kernels]
-    backends = sorted({"tvm" if tiling.tvm else target.backend for tiling in tilings})
+    backends = sorted({tiling.backend or target.backend for tiling in tilings})
     return bundle.to_files(text, variants, " and ".join(map(compiler_release, backends)))
 
 

@@ -10,30 +10,30 @@ from moec.errors import InputError
 from moec.ir.dtype import BF16, F8, F32, I32, I64, U8, DType
 from moec.ir.expr import Expr, const
 from moec.ir.formats import FORMATS
-from moec.ir.graph import ROW, TOKEN, Graph, Input, Op
-from moec.ir.kernel import Buffer, View, dense
+from moec.ir.graph import ROW, Decode, Graph, Input, Op
+from moec.ir.kernel import Buffer, View, dense, token_count
 from moec.ir.layout import Layout
-from moec.passes.kernel.lower import token_count
-
-# A keyword that supplies two inputs at once, the first one's rows first, and the dimension that they share.
-STACKED = {
-    "gate_up": ("gate", "up", 1),
-    "gate_up_bias": ("gate_bias", "up_bias", 1),
-    "gate_up_scale": ("gate_scale", "up_scale", 1),
-    "shared_gate_up": ("shared_gate_proj", "shared_up", 0),
-    "shared_gate_up_scale": ("shared_gate_proj_scale", "shared_up_scale", 0),
-}
 
 
 def supplied(graph: Graph, keyword: str) -> list[Input]:
     """The inputs that a keyword supplies."""
-    names = [keyword] if keyword in graph.inputs else STACKED.get(keyword, ())[:2]
-    return [graph.inputs[name] for name in names if name in graph.inputs]
+    return [graph.inputs[keyword]] if keyword in graph.inputs else graph.stacks.get(keyword, [])
+
+
+def stack_axis(graph: Graph, keyword: str) -> int | None:
+    """The dimension along which a keyword holds two inputs, if it does."""
+    halves = supplied(graph, keyword)
+    return halves[0].axis if len(halves) == 2 else None
+
+
+def pairs(graph: Graph) -> list[tuple[str, str]]:
+    """The names of the inputs that may come as one tensor."""
+    return [(halves[0].name, halves[1].name) for halves in graph.stacks.values() if len(halves) == 2]
 
 
 def keywords(graph: Graph) -> list[str]:
     """The usual keywords of a call."""
-    stacked = {name: key for key, (*pair, _) in STACKED.items() if set(pair) <= set(graph.inputs) for name in pair}
+    stacked = {name: graph.inputs[name].stack or name for pair in pairs(graph) for name in pair}
     return list(dict.fromkeys(stacked.get(name, name) for name in graph.inputs))
 
 
@@ -58,33 +58,32 @@ def check_keywords(graph: Graph, given: list[str]) -> None:
 
 
 def expected_shape(graph: Graph, keyword: str) -> tuple[int | None, ...]:
-    ops = supplied(graph, keyword)
-    at = STACKED[keyword][2] if len(ops) == 2 else -1
-    sizes = tensor_shape(graph, ops[0])
+    at, sizes = stack_axis(graph, keyword), tensor_shape(graph, supplied(graph, keyword)[0])
     return tuple(size and size * (2 if position == at else 1) for position, size in enumerate(sizes))
 
 
 def tensor_shape(graph: Graph, op: Op) -> tuple[int | None, ...]:
-    """Outside the kernels, rows are [token, slot]: the same number of them, in their sorted order."""
-    dims = (*graph.sort.operands[0].dims, *op.dims[1:]) if graph.sort and op.dims[0] == ROW else op.dims
-    *outer, last = (dim.size for dim in dims)
+    """Outside the kernels, rows are [token, slot]: the same number of them, in their sorted order. A scalar is [1]."""
+    dims = (*graph.sort.operands[0].dims, *op.dims[1:]) if graph.sort and ROW in op.dims else op.dims
+    *outer, last = [dim.size for dim in dims] or [1]
     form = FORMATS.get(op.type.element)
     return *outer, last // form.per_byte if form and last else last
 
 
 def has_tokens(graph: Graph, keyword: str) -> bool:
-    return supplied(graph, keyword)[0].dims[0] in (TOKEN, ROW)
+    return supplied(graph, keyword)[0].type.per_token
 
 
 def usual_dtype(graph: Graph, keyword: str, model: DType) -> DType:
-    element = supplied(graph, keyword)[0].type.element
+    op = supplied(graph, keyword)[0]
+    element = op.type.element
     if element == "index":
         return I64
     if packed := _packed_dtype(element):
         return packed
-    if keyword.endswith("_scale") and (codes := supplied(graph, keyword.removesuffix("_scale"))):
-        return F32 if _packed_dtype(codes[0].type.element) == F8 else BF16
-    return F32 if keyword in ("selection_bias", "gates", "d_gates", "d_logits") else model
+    if weight := next((user for user in graph.users[op] if isinstance(user, Decode)), None):
+        return F32 if weight.format.dtype == F8 else BF16
+    return F32 if op.usual else model
 
 
 def _packed_dtype(element: str) -> DType | None:
@@ -153,27 +152,25 @@ def views(graph: Graph, layouts: Mapping[str, Layout], max_tokens: int) -> tuple
     """Where each input lies, and the keyword whose tensor each distinct buffer starts in."""
     found: dict[str, View] = {}
     owners = []
-    twins = {first: (key, second, at) for key, (first, second, at) in STACKED.items()}
     for keyword, layout in sorted(layouts.items(), key=lambda item: not item[1].twin):
         ops = supplied(graph, keyword)
         if ops[0].name in found:
             continue
         shape: list[Expr] = [token_count(max_tokens) if size is None else const(size) for size in layout.shape]
         strides, name, pair, at = list(layout.strides), keyword, [op.name for op in ops], None
-        if ops[0].dims[0] == ROW:
+        if ROW in ops[0].dims:
             shape[:2], strides[:2] = [shape[0] * shape[1]], [strides[1]]
-        elif len(ops) == 2:
-            at = STACKED[keyword][2]
+        elif (at := stack_axis(graph, keyword)) is not None:
             shape[at : at + 1] = const(2), shape[at] // 2
             strides.insert(at, strides[at] * (ops[0].dims[at].size or 1))
         elif layout.twin:
-            name, second, at = twins[keyword]
-            pair.append(second)
+            name, at = ops[0].stack or name, ops[0].axis or 0
+            pair = [op.name for op in graph.stacks[name]]
             shape.insert(at, const(2))
             strides.insert(at, layout.twin)
-        buffer = Buffer(name, layout.dtype, tuple(shape), tuple(strides), "input", layout.aligned)
+        buffer = Buffer(name, layout.dtype, tuple(shape), tuple(strides), "input", layout.aligned, at)
         if ops[0].type.element in FORMATS:
             buffer = _in_words(buffer)
-        found |= {input_name: View(buffer, at, half) for half, input_name in enumerate(pair)}
+        found |= {input_name: View(buffer, half) for half, input_name in enumerate(pair)}
         owners.append(keyword)
     return found, owners

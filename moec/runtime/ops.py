@@ -150,7 +150,7 @@ def _call(ctx: Any, entry: Entry, known: Mapping[str, Tensor]) -> list[Tensor]:
         whole, read = layout.supplied(ctx.graph, keyword), layout.supplied(graph, keyword)
         if len(whole) == 2 and len(read) == 1:
             halves = tensor.reshape([size or -1 for size in layout.expected_shape(ctx.graph, keyword)]).chunk(
-                2, layout.STACKED[keyword][2]
+                2, whole[0].axis or 0
             )
             given[read[0].name] = halves[[op.name for op in whole].index(read[0].name)]
         elif read:

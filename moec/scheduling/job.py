@@ -4,54 +4,94 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
+from moec.ir.dtype import DType
+from moec.ir.problem import GROUPED_KINDS, ROUTING_KINDS, Kind, Problem, Product, Routing
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
-from moec.scheduling.shape import Shape
+
+
+@dataclass(frozen=True)
+class Work:
+    """A graph's problems, as fusion leaves them with its rows sorted and without."""
+
+    dtype: DType
+    routing: Routing
+    sorted: tuple[Problem, ...]
+    unsorted: tuple[Problem, ...] | None  # None: its rows have to be sorted
+
+    def problems(self, sorts: bool) -> tuple[Problem, ...]:
+        return self.sorted if sorts or self.unsorted is None else self.unsorted
+
+    def __str__(self) -> str:
+        """Its routing and large products. Layers that agree in these share tuning records."""
+        parts = [f"{self.dtype}-e{self.routing.experts}-k{self.routing.top_k}-c{self.routing.choices}"]
+        for problem in sorted(self.sorted, key=lambda problem: problem.key):
+            if problem.products and problem.kind not in (Kind.router, Kind.narrow):
+                others = [f"{one.cols}x{one.depth}-{one.weights}" for one in problem.products[1:]]
+                parts.append("+".join([problem.key, *sorted(others)]))
+        return " ".join(parts)
 
 
 @dataclass(frozen=True)
 class Job:
-    shape: Shape
+    """One problem at one token count."""
+
+    problem: Problem
     target: Target
     tokens: int
 
     @property
+    def routing(self) -> Routing:
+        return self.problem.routing
+
+    @property
+    def main(self) -> Product:
+        return self.problem.products[0]
+
+    @property
     def slots(self) -> int:
-        return self.tokens * self.shape.top_k
+        return self.tokens * self.routing.top_k
+
+    @property
+    def rows(self) -> int:
+        """Of the result."""
+        return self.slots if self.problem.per_row else self.tokens
 
     @property
     def load(self) -> float:
-        """Rows an expert, on average."""
-        return self.slots / self.shape.choices
+        """The rows that each of the main product's matrices multiplies, on average."""
+        return self.slots / self.routing.choices if self.main.grouped else self.tokens
 
-    def accumulators(self, stage: str) -> int:
-        """Products that one tile of the stage keeps side by side."""
-        return self.shape.halves if stage == "up" and not self.shape.backward else 1
+    @cached_property
+    def shares(self) -> tuple[float, float]:
+        """The grouped products and the dense ones, each in units of the main product's size."""
+        sizes = [
+            (one.grouped, one.cols * one.depth / (self.main.cols * self.main.depth)) for one in self.problem.products
+        ]
+        return sum(size for grouped, size in sizes if grouped), sum(size for grouped, size in sizes if not grouped)
 
-    def sides(self, stage: str) -> tuple[int, int]:
-        """The columns and the depth of one expert's product."""
-        shape = self.shape
-        if stage == "up":
-            return shape.inner, shape.hidden
-        return shape.hidden, shape.inner * (shape.halves if shape.backward else 1)
-
-    @lru_cache(256)  # noqa: B019
     def row_tiles(self, height: int) -> float:
-        """How many tiles the routed rows fill, on average, if each expert's load is a Poisson count."""
-        if self.load > 20 * height:
-            return self.shape.experts * (self.load / height + 0.5)
-        spread = math.sqrt(2 * self.load)
-        later = sum(
-            math.erfc((n * height + 0.5 - self.load) / spread) / 2 for n in range(1, int(2 * self.load / height) + 3)
-        )
-        return self.shape.experts_hit(self.tokens) + self.shape.experts * later
+        """How many tiles of the main product's width and depth the launch has, on average."""
+        grouped, dense = self.shares
+        return grouped * _routed_tiles(self.routing, self.tokens, height) + dense * math.ceil(self.tokens / height)
+
+
+@lru_cache(256)
+def _routed_tiles(routing: Routing, tokens: int, height: int) -> float:
+    """Each expert's load is taken as a Poisson count."""
+    load = tokens * routing.top_k / routing.choices
+    if load > 20 * height:
+        return routing.experts * (load / height + 0.5)
+    spread = math.sqrt(2 * load)
+    later = sum(math.erfc((n * height + 0.5 - load) / spread) / 2 for n in range(1, int(2 * load / height) + 3))
+    return routing.experts_hit(tokens) + routing.experts * later
 
 
 @dataclass(frozen=True)
 class Structure:
-    """The part of a schedule that several stages share."""
+    """The part of a schedule that several problems share."""
 
     family: str
     height: int  # of a row tile
@@ -60,17 +100,15 @@ class Structure:
 
     @staticmethod
     def of(schedule: Schedule) -> Structure:
-        height = 0 if schedule.family == "decode" else schedule.tilings["up"].rows
-        return Structure(schedule.family, height, schedule.chunk, schedule.fuse_logits)
+        return Structure(schedule.family, schedule.height * schedule.sorts, schedule.chunk, schedule.fuse_logits)
 
-    def seen_by(self, stage: str) -> Structure:
-        """Without what the stage does not depend on, so that its ranking is worked out once."""
-        if stage in ("up", "down", "combine", "outer", "steer", "sum"):
+    @property
+    def sorts(self) -> bool:
+        return self.family != "decode"
+
+    def seen_by(self, kind: Kind) -> Structure:
+        """Without what a kind of problem does not depend on, so that its ranking is worked out once."""
+        if kind in GROUPED_KINDS:
             return replace(self, chunk=16, fuse_logits=False)
-        return replace(self, height=0, family="decode" if self.family == "decode" else "tile")
-
-    def stages(self, job: Job) -> tuple[str, ...]:
-        if self.family == "decode":
-            return "logits", "up", "down"
-        scan = ("scan",) if self.fuse_logits and job.tokens > self.chunk else ()
-        return "logits", "select", "count", *scan, "scatter", "up", "down", "combine", *["outer"] * job.shape.backward
+        plain = replace(self, height=0, family="tile" if self.sorts else "decode")
+        return plain if kind in ROUTING_KINDS else replace(plain, chunk=16, fuse_logits=False)

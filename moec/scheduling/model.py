@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Iterable
 from typing import Protocol
 
+from moec.ir.problem import Problem
 from moec.ir.schedule import Schedule, Tiling
 from moec.ir.target import Target
-from moec.scheduling.shape import Shape
-
-_MODELS = {"cuda": "moec.scheduling.hopper", "cpu": "moec.scheduling.cpu"}
+from moec.scheduling import cpu, gpu_space
+from moec.scheduling.gpu_cost import NEVER
+from moec.scheduling.job import Work
 
 
 class Model(Protocol):
     """A search space with a cost model. `tokens` is the largest count of a bucket."""
 
-    def outlines(self, shape: Shape, target: Target, tokens: int) -> list[Schedule]:
+    def outlines(self, work: Work, target: Target, tokens: int) -> list[Schedule]:
         """A complete schedule for each structure worth trying (family, height of a row tile), the fastest first."""
 
-    def tilings(self, stage: str, schedule: Schedule, shape: Shape, target: Target, tokens: int) -> list[Tiling]:
-        """Every legal tiling of one stage that keeps the schedule's structure, the fastest first."""
+    def tilings(self, problem: Problem, schedule: Schedule, target: Target, tokens: int) -> list[Tiling]:
+        """Every legal tiling of one problem that keeps the schedule's structure, the fastest first."""
 
 
 def model_of(target: Target) -> Model:
-    return importlib.import_module(_MODELS[target.device])
+    return cpu if target.device == "cpu" else gpu_space
+
+
+def predicted_us(problems: Iterable[Problem], schedule: Schedule, target: Target, tokens: int) -> float | None:
+    """A launch's time on a GPU. None for a CPU, whose model only ranks, and for a tiling that it would rule out."""
+    if target.device == "cpu":
+        return None
+    seconds = sum(gpu_space.predicted_seconds(problem, schedule, target, tokens) for problem in problems)
+    return None if seconds == NEVER else round(seconds * 1e6, 2)

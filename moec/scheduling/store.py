@@ -1,26 +1,29 @@
-"""Measured schedules, as one JSON file for each device, toolchain and layer shape."""
+"""Measured schedules, as one JSON file for each device, toolchain and set of problems."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
 import tempfile
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from moec.backends.base import compiler_release
 from moec.errors import InputError, MoecError
+from moec.ir.problem import Kind
 from moec.ir.schedule import Schedule, Tiling, power_of_two
 from moec.ir.target import Target
-from moec.scheduling.shape import Shape
+from moec.scheduling import version1
+from moec.scheduling.job import Work
 from moec.spec import checks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KERNEL_VERSION = 1  # raise this when a change to the passes makes old timings meaningless
 MAX_FILE_BYTES = 2**20
-_LAYER_FIELDS = ("family", "chunk", "fuse_logits", "dependent")
+_LAYER_FIELDS = ("family", "height", "chunk", "fuse_logits", "dependent")
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,28 @@ class Key:
     toolchain: str
     layer: str
     kernel_version: int = KERNEL_VERSION
+    sizes: str = ""  # what a file of version 1 calls the layer
+    migrates: bool = False  # whether that version's stages are this layer's kernels
 
     @staticmethod
-    def of(shape: Shape, target: Target) -> Key:
-        return Key(target.model, _toolchain(target.backend), str(shape))
+    def of(work: Work, sizes: str, target: Target) -> Key:
+        kinds = [problem.kind for problem in work.sorted]
+        migrates = len(set(kinds)) == len(kinds) and set(kinds) <= {*version1.KINDS.values(), Kind.map, Kind.quantize}
+        return Key(target.model, _toolchain(target.backend), str(work), KERNEL_VERSION, sizes, migrates)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("device", "toolchain", "layer", "kernel_version")}
 
     def file(self, folder: Path) -> Path:
-        parts = (self.device, self.toolchain, self.layer, f"v{self.kernel_version}")
+        routing = self.layer.split()[0]
+        return self._named(folder, f"{routing}-{hashlib.sha256(self.layer.encode()).hexdigest()[:10]}")
+
+    def version1_file(self, folder: Path) -> Path:
+        return self._named(folder, self.sizes)
+
+    def _named(self, folder: Path, layer: str) -> Path:
+        parts = (self.device, self.toolchain, layer, f"v{self.kernel_version}")
         return folder / ("_".join(re.sub(r"[^a-z0-9.]+", "-", part.lower()).strip("-") for part in parts) + ".json")
 
 
@@ -50,8 +68,8 @@ class Record:
     routing: str
     date: str
     torch: str
-    tried: dict[str, int] = field(default_factory=dict)  # how far down each stage's ranking the search has come
-    kernel_seconds: dict[str, float] = field(default_factory=dict)  # from the layer's start to the end of that stage
+    tried: dict[str, int] = field(default_factory=dict)  # how far down each problem's ranking the search has come
+    kernel_seconds: dict[str, float] = field(default_factory=dict)  # from the layer's start to the end of that problem
 
 
 def _toolchain(backend: str) -> str:
@@ -67,17 +85,27 @@ def user_folder() -> Path:
 
 def read(folder: Path, key: Key) -> dict[int, Record]:
     """The records by bucket. Raises InputError for a file that is there but cannot be used."""
-    path = key.file(folder)
+    records = _read(key.file(folder), FORMAT_VERSION, key)
+    return _read(key.version1_file(folder), 1, replace(key, layer=key.sizes)) | records if key.migrates else records
+
+
+def stale(folder: Path, key: Key) -> Path | None:
+    """A file of version 1 for a graph that now runs other kernels. It is left as it is."""
+    path = key.version1_file(folder)
+    return path if not key.migrates and os.path.exists(path) else None
+
+
+def _read(path: Path, version: int, key: Key) -> dict[int, Record]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"it is larger than {MAX_FILE_BYTES} bytes")
         content = json.loads(path.read_bytes())
-        if content["version"] != FORMAT_VERSION:
-            raise InputError(f"its version is {content['version']!r}, and this moec reads version {FORMAT_VERSION}")
-        for name, value in vars(key).items():
+        if content["version"] != version:
+            raise InputError(f"its version is {content['version']!r}, and this moec reads version {version} there")
+        for name, value in key.fields.items():
             if content[name] != value:
                 raise InputError(f"its {name} is {content[name]!r}, and this one is {value!r}")
-        return dict(_bucket(tokens, values) for tokens, values in content["buckets"].items())
+        return dict(_bucket(tokens, values, version) for tokens, values in content["buckets"].items())
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except KeyError as error:
@@ -86,10 +114,13 @@ def read(folder: Path, key: Key) -> dict[int, Record]:
         raise InputError(f"cannot use the schedules in {path}: {error}") from None
 
 
-def _bucket(tokens: str, values: dict[str, Any]) -> tuple[int, Record]:
+def _bucket(tokens: str, values: dict[str, Any], version: int) -> tuple[int, Record]:
     if not tokens.isdigit() or int(tokens) != power_of_two(int(tokens)):
         raise InputError(f"the bucket {checks.show(tokens)} is no power of two, so no call would use it")
     try:
+        if version == 1:
+            height, kernels = version1.migrated(values["kernels"])
+            values = {**values, "height": height, "kernels": kernels}
         return int(tokens), _record(values)
     except KeyError as error:
         raise InputError(f"in bucket {tokens}, {error} is missing") from None
@@ -99,25 +130,24 @@ def _bucket(tokens: str, values: dict[str, Any]) -> tuple[int, Record]:
 
 def _record(values: dict[str, Any]) -> Record:
     tilings, tried, times = {}, {}, {}
-    known = [one.name for one in fields(Tiling)]
-    for stage, kernel in values["kernels"].items():
+    for problem, kernel in values["kernels"].items():
         choices = dict(kernel)
         if "tried" in choices:
-            tried[stage] = checks.integer("tried", choices.pop("tried"), 0, 2**31)
+            tried[problem] = checks.integer("tried", choices.pop("tried"), 0, 2**31)
         if "done_by_us" in choices:
-            times[stage] = checks.number("done_by_us", choices.pop("done_by_us")) / 1e6
-        tilings[stage] = Tiling(**{checks.choice(f"key of {stage}", key, known): choices[key] for key in choices})
+            times[problem] = checks.number("done_by_us", choices.pop("done_by_us")) / 1e6
+        tilings[problem] = Tiling.from_dict(choices)
     schedule = Schedule(tilings=tilings, **{name: values[name] for name in _LAYER_FIELDS})
     routing, date, torch = (checks.string(name, values[name]) for name in ("routing", "date", "torch"))
     return Record(schedule, checks.number("us", values["us"]) / 1e6, routing, date, torch, tried, times)
 
 
 def _values(record: Record) -> dict[str, Any]:
-    kernels = {stage: record.schedule.tilings[stage].changed() for stage in record.schedule.stages}
-    for stage, seconds in record.kernel_seconds.items():
-        kernels[stage]["done_by_us"] = round(seconds * 1e6, 2)
-    for stage, count in record.tried.items():
-        kernels[stage]["tried"] = count
+    kernels = {problem: tiling.to_dict() for problem, tiling in record.schedule.tilings.items()}
+    for problem, seconds in record.kernel_seconds.items():
+        kernels[problem]["done_by_us"] = round(seconds * 1e6, 2)
+    for problem, count in record.tried.items():
+        kernels[problem]["tried"] = count
     facts = {
         "us": round(record.seconds * 1e6, 2),
         "routing": record.routing,
@@ -136,7 +166,7 @@ def write(folder: Path, key: Key, tokens: int, record: Record) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
             records = sorted((read(folder, key) | {tokens: record}).items())
-            content = {"version": FORMAT_VERSION, **vars(key), "buckets": {n: _values(one) for n, one in records}}
+            content = {"version": FORMAT_VERSION, **key.fields, "buckets": {n: _values(one) for n, one in records}}
             # One line for each kernel.
             text = re.sub(r"\{[^{}]*\}", lambda match: " ".join(match[0].split()), json.dumps(content, indent=2))
             with tempfile.TemporaryDirectory(dir=folder) as scratch, open(Path(scratch, "new"), "w") as file:

@@ -7,10 +7,12 @@ import pickle
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from moec.errors import TargetError
 from moec.ir.dtype import DType
-from moec.ir.schedule import ROUTING_STAGES, Schedule
+from moec.ir.problem import ROUTING_KINDS, Problem
+from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.runtime.definition import decode
 from moec.runtime.layout import usual_layouts
@@ -25,7 +27,7 @@ class Candidate:
 
     definition: str  # with the schedule in it
     keywords: tuple[str, ...]
-    kernels: tuple[str, ...]
+    kernels: tuple[tuple[Problem, ...], ...]  # the problems of each launch
     program: bytes = field(repr=False)  # pickled, so that the one process that times need not run the passes
 
     @property
@@ -35,27 +37,30 @@ class Candidate:
         return schedule
 
     @property
-    def stages(self) -> set[str]:
-        """Kernels are named after the stages in them."""
-        return {stage.rstrip("0123456789") for kernel in self.kernels for stage in kernel.split("_")}
+    def problems(self) -> dict[str, Problem]:
+        return {problem.key: problem for kernel in reversed(self.kernels) for problem in kernel}
 
-    def launches(self, stage: str) -> int:
-        """How many launches to time for a stage. Leaving out the long ones after it keeps their noise out."""
-        if self.schedule.family == "decode" or "up" not in self.kernels or stage not in (*ROUTING_STAGES, "up"):
+    def launches(self, key: str) -> int:
+        """How many launches to time for a problem. Leaving out the long ones after it keeps their noise out."""
+        holding = [n for n, kernel in enumerate(self.kernels, 1) if any(problem.key == key for problem in kernel)]
+        if not holding or not self.schedule.sorts:
             return len(self.kernels)
-        return max(1, self.kernels.index("up") + (stage == "up"))
+        # Each step of the routing bears on the others, so they are timed together.
+        routing = len(list(takewhile(lambda kernel: kernel[0].kind in ROUTING_KINDS, self.kernels)))
+        return max(holding[-1], routing)
 
 
 def build(definition: str, entry: str, dtype: DType, target: Target, tokens: int) -> Candidate:
     asked = decode(definition)
-    plan = asked.plan(entry, usual_layouts(asked.graph(entry), dtype), target, tokens)
+    plan = asked.plan(entry, usual_layouts(asked.graph(entry, device=target.device), dtype), target, tokens)
     plan.executable.build()
     reports = plan.executable.report(tokens) if target.device == "cuda" else []
     spilling = [kernel.name for kernel in reports if kernel.facts["spills"]]
     if spilling:
         raise TargetError(f"{spilling[0]} spills registers")
-    names = tuple(kernel.name for kernel in plan.program.kernels)
-    return Candidate(definition, plan.keywords, names, pickle.dumps(plan.program))
+    return Candidate(
+        replace(asked, schedule=plan.schedule).encode(), plan.keywords, plan.problems, pickle.dumps(plan.program)
+    )
 
 
 class Builders:

@@ -27,7 +27,7 @@ from moec.runtime.check import distance, graph_inputs, reference, tolerances
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.definition import decode
 from moec.runtime.entry import Entry
-from moec.runtime.layout import STACKED, supplied
+from moec.runtime.layout import stack_axis, supplied
 from moec.tuning.candidates import Candidate
 from moec.tuning.timing import Sampler, Timer
 from moec.tuning.workload import Weights, Workload
@@ -100,7 +100,7 @@ class _Bench:
         inputs = graph_inputs(graph, {name: tensor for name, tensor in tensors.items() if supplied(graph, name)})
         values = interpret(graph, inputs, dtype=torch.float32)
         return [
-            torch.cat([values.pop(f"d_{op.name}") for op in supplied(whole, keyword)], STACKED.get(keyword, (0,))[-1])
+            torch.cat([values.pop(f"d_{op.name}") for op in supplied(whole, keyword)], stack_axis(whole, keyword) or 0)
             for keyword, _ in Entry.parse(self.setting.entry).wanted
         ]
 

@@ -1,4 +1,4 @@
-"""Searching one bucket: first the structure, then each stage's tiling, down the cost model's ranking."""
+"""Searching one bucket: first the structure, then each problem's tiling, down the cost model's ranking."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
 
-from moec.ir.schedule import ROUTING_STAGES, Schedule, Tiling
+from moec.ir.problem import ROUTING_KINDS, Kind
+from moec.ir.schedule import Schedule, Tiling, kind_of
 from moec.runtime.definition import decode
-from moec.scheduling import hopper_tvm
+from moec.scheduling import tvm_space
+from moec.scheduling.choose import complete
+from moec.scheduling.job import Work
 from moec.scheduling.model import model_of
-from moec.scheduling.shape import Shape
 from moec.scheduling.store import Record
 from moec.tuning import measure
 from moec.tuning.candidates import Builders, Candidate
@@ -27,7 +29,8 @@ SET_UP_TIMEOUT, RUN_TIMEOUT = 600.0, 60.0
 _CONTENDS = 1.15  # a first time within this factor of the best enters the race
 _BETTER = {"cuda": 0.995, "cpu": 0.975}  # a challenger must win by more than the device's noise
 _FINAL_ROUNDS = 12
-_SHARE = {"up": 4, "down": 4, "outer": 4, "logits": 2}  # of the candidates tried; other stages have 1
+# Of the candidates tried; other kinds have 1.
+_SHARE = {Kind.gather_gemm: 4, Kind.grouped_gemm: 4, Kind.outer: 4, Kind.gemm: 2, Kind.router: 2}
 
 Entrant = tuple[Candidate, float]  # with its latest time
 
@@ -44,33 +47,38 @@ class Search:
     def __init__(
         self,
         setting: measure.Setting,
-        shape: Shape,
+        work: Work,
         builders: Builders,
         runner: Worker,
         routing: str,
         save: Callable[[Record], None],
     ) -> None:
-        self.setting, self.shape, self.routing = setting, shape, routing
+        self.setting, self.work, self.routing = setting, work, routing
         self.builders, self.runner, self.save = builders, runner, save
         self.model, self.tally = model_of(setting.target), Tally()
         # Where kernels run on the processors that build them, the two must take turns.
         self.overlaps = setting.target.device != "cpu"
         self.backend = decode(setting.definition).backend if setting.target.device == "cuda" else None
+        if self.backend and tvm_space.triton_only(work.sorted, training=setting.entry != "forward"):
+            self.backend = "triton"
         self.record: Record | None = None
         self._outlines: list[Future[Candidate]] = []
 
     def start(self, known: Record | None, resumed: bool) -> None:
         """Begin building. A resumed search keeps its record's structure; otherwise the record is one more outline."""
-        self.tried = dict(known.tried) if known and resumed else {}
+        keys = {problem.key for problem in self.work.problems(not known or known.schedule.sorts)}
+        self.tried = {key: n for key, n in known.tried.items() if key in keys} if known and resumed else {}
         self.record = known if resumed else None
         schedules = [known.schedule] if known else []
         if not self.tried:
-            schedules += self.model.outlines(self.shape, self.setting.target, self.setting.tokens)
+            schedules += self.model.outlines(self.work, self.setting.target, self.setting.tokens)
         if self.backend == "tvm":
-            schedules = [
-                hopper_tvm.retiled(one, self.shape, self.setting.target, self.setting.tokens) for one in schedules
-            ]
+            schedules = list(map(self._retiled, schedules))
         self._outlines = [self._submit(one) for n, one in enumerate(schedules) if one not in schedules[:n]]
+
+    def _retiled(self, schedule: Schedule) -> Schedule:
+        job = self.work.problems(schedule.sorts), self.setting.target, self.setting.tokens
+        return tvm_space.retiled(complete(schedule, *job), *job)
 
     def run(self, seconds: float) -> None:
         """Search for `seconds` from the first candidate's run, so that start-up cannot use the time up."""
@@ -86,63 +94,66 @@ class Search:
         self.best = self._halve(entrants, "")
         self._cross(entrants)
         self._record({})
-        self._tune_stages(self.best[0])
+        self._tune_problems(self.best[0])
 
     def _cross(self, entrants: list[Entrant]) -> None:
         """Outlines vary one thing at a time, so give the winner's experts the best routing that the others showed."""
         first, winner = entrants[0][0].schedule, self.best[0].schedule
-        if "decode" in (first.family, winner.family) or winner.tilings["up"] == first.tilings["up"]:
+        if not (first.sorts and winner.sorts) or _row_tiles(winner) == _row_tiles(first):
             return
-        alike = [entrant for entrant in entrants if entrant[0].schedule.tilings["up"] == first.tilings["up"]]
+        alike = [entrant for entrant in entrants if _row_tiles(entrant[0].schedule) == _row_tiles(first)]
         routed = min(alike, key=lambda entrant: entrant[1])[0].schedule
         self._challenge(winner.with_routing_of(routed))
 
-    def _tune_stages(self, base: Candidate) -> None:
-        # Each candidate differs from one fixed base in one stage, so it can be built before earlier ones are judged.
+    def _tune_problems(self, base: Candidate) -> None:
+        # Each candidate differs from one fixed base in one problem, so it can be built before earlier ones are judged.
         queue, size = self._queue(base), max(8, 2 * self.builders.count)
         champions: dict[str, Entrant] = {}
 
         def submit() -> list[tuple[str, Future[Candidate]]]:
             return [
-                (stage, self._submit(_with(base.schedule, {stage: tiling}))) for stage, tiling in islice(queue, size)
+                (key, self._submit(base.schedule.with_tilings({key: tiling}))) for key, tiling in islice(queue, size)
             ]
 
         batch = submit()
         while batch and time.monotonic() < self.deadline:
             following = submit() if self.overlaps else []
-            before = {stage: champion[0] for stage, champion in champions.items()}
+            before = {key: champion[0] for key, champion in champions.items()}
             if not self.overlaps:
                 wait([future for _, future in batch], self.deadline - time.monotonic())
-            for stage in dict.fromkeys(stage for stage, _ in batch):
-                futures = [future for other, future in batch if other == stage]
-                entrants = self._admitted(futures, stage, self.deadline, counts=True)
+            for key in dict.fromkeys(key for key, _ in batch):
+                futures = [future for other, future in batch if other == key]
+                entrants = self._admitted(futures, key, self.deadline, counts=True)
                 if entrants:
-                    incumbent = champions.get(stage) or (base, min(seconds for _, seconds in entrants))
-                    champions[stage] = self._halve([incumbent, *entrants], stage)
-            if any(champion[0] != before.get(stage, base) for stage, champion in champions.items()):
+                    incumbent = champions.get(key) or (base, min(seconds for _, seconds in entrants))
+                    champions[key] = self._halve([incumbent, *entrants], key)
+            if any(champion[0] != before.get(key, base) for key, champion in champions.items()):
                 self._combine(base, champions)
             self._record(champions)
             batch = following or (submit() if time.monotonic() < self.deadline else [])
         self._abandon([future for _, future in batch])
 
     def _queue(self, base: Candidate) -> Iterator[tuple[str, Tiling]]:
-        """Untried tilings of every stage that the schedule runs, the most promising first."""
+        """Untried tilings of every problem that the schedule runs, the most promising first."""
         setting, waiting = self.setting, []
-        for stage in (stage for stage in base.schedule.stages if stage in base.stages):
-            ranking = self.model.tilings(stage, base.schedule, self.shape, setting.target, setting.tokens)
+        for key, problem in base.problems.items():
+            ranking = self.model.tilings(problem, base.schedule, setting.target, setting.tokens)
             if self.backend:
-                leads = any(kernel.startswith(stage) for kernel in base.kernels)
-                job = stage, base.schedule, self.shape, setting.target
-                ranking = hopper_tvm.candidates(ranking, *job, self.backend, leads)
-            done = self.tried.setdefault(stage, 0)
-            waiting += [(rank / _SHARE.get(stage, 1), stage, tiling) for rank, tiling in enumerate(ranking[done:])]
-        return ((stage, tiling) for _, stage, tiling in sorted(waiting, key=lambda entry: entry[0]))
+                leads = any(kernel[0] == problem for kernel in base.kernels)
+                ranking = tvm_space.candidates(ranking, problem, base.schedule, setting.target, self.backend, leads)
+            done = self.tried.setdefault(key, 0)
+            waiting += [(rank / _SHARE.get(problem.kind, 1), key, one) for rank, one in enumerate(ranking[done:])]
+        return ((key, tiling) for _, key, tiling in sorted(waiting, key=lambda entry: entry[0]))
 
     def _combine(self, base: Candidate, champions: dict[str, Entrant]) -> None:
-        tilings = {stage: champion[0].schedule.tilings[stage] for stage, champion in champions.items()}
-        if not self._challenge(_with(base.schedule, tilings)):
-            # Routing stages may share a kernel, whose registers hold each one's best but not all of them.
-            self._challenge(_with(self.best[0].schedule, {k: v for k, v in tilings.items() if k not in ROUTING_STAGES}))
+        tilings = {key: champion[0].schedule.tilings[key] for key, champion in champions.items()}
+        if not self._challenge(base.schedule.with_tilings(tilings)):
+            # Routing steps may share a kernel, whose registers hold each one's best but not all of them.
+            self._challenge(
+                self.best[0].schedule.with_tilings(
+                    {k: v for k, v in tilings.items() if kind_of(k) not in ROUTING_KINDS}
+                )
+            )
 
     def _challenge(self, schedule: Schedule) -> bool:
         """Race a whole schedule against the best. False if it does not build or pass."""
@@ -156,17 +167,15 @@ class Search:
         if self.tally.timed + self.tally.dropped.total() < 2:
             return  # a schedule that met no rival would pass for a tuned one, and hide later and better predictions
         kept = {
-            stage: seconds
-            for stage, (candidate, seconds) in champions.items()
-            if candidate.schedule.tilings[stage] == self.best[0].schedule.tilings[stage]
+            key: seconds
+            for key, (candidate, seconds) in champions.items()
+            if candidate.schedule.tilings[key] == self.best[0].schedule.tilings.get(key)
         }
         today, version = datetime.date.today().isoformat(), str(torch.__version__)
         self.record = Record(self.best[0].schedule, self.best[1], self.routing, today, version, dict(self.tried), kept)
         self.save(self.record)
 
     def _submit(self, schedule: Schedule, urgent: bool = False) -> Future[Candidate]:
-        if self.backend:  # so that a record names the back end that was timed
-            schedule = hopper_tvm.for_backend(schedule, self.backend, self.shape)[0]
         return self.builders.submit(schedule, self.setting.tokens, urgent)
 
     def _abandon(self, futures: list[Future[Candidate]]) -> None:
@@ -179,7 +188,7 @@ class Search:
         return self.runner.call(job, self.setting, *args, timeout=RUN_TIMEOUT)
 
     def _admitted(
-        self, futures: list[Future[Candidate]], stage: str, until: float | None, counts: bool = False
+        self, futures: list[Future[Candidate]], key: str, until: float | None, counts: bool = False
     ) -> list[Entrant]:
         """Those that build and pass in time, each with a first time."""
         wait(futures if not self.overlaps else [], None if until is None else max(0.0, until - time.monotonic()))
@@ -191,15 +200,15 @@ class Search:
                 break
             try:
                 candidate = future.result()
-                entrants.append((candidate, self._ask(measure.admit, candidate, candidate.launches(stage))))
+                entrants.append((candidate, self._ask(measure.admit, candidate, candidate.launches(key))))
                 self.tally.timed += 1
             except JobError as error:
                 self.tally.dropped[str(error)] += 1
             if counts:
-                self.tried[stage] += 1
+                self.tried[key] += 1
         return entrants
 
-    def _halve(self, entrants: list[Entrant], stage: str) -> Entrant:
+    def _halve(self, entrants: list[Entrant], key: str) -> Entrant:
         """Successive halving. The first entrant is the incumbent, which stays unless it is clearly beaten."""
         incumbent, fastest = entrants[0], min(seconds for _, seconds in entrants)
         rivals = [
@@ -209,7 +218,7 @@ class Search:
         while True:
             field = [candidate for candidate, _ in (incumbent, *rivals)]
             try:
-                times = self._ask(measure.race, [(one, one.launches(stage)) for one in field], rounds)
+                times = self._ask(measure.race, [(one, one.launches(key)) for one in field], rounds)
             except JobError as error:
                 self.tally.dropped[str(error)] += 1
                 return incumbent
@@ -223,5 +232,5 @@ class Search:
             rivals, rounds = rivals[: -(-len(rivals) // 2)], min(2 * rounds, _FINAL_ROUNDS)
 
 
-def _with(schedule: Schedule, tilings: dict[str, Tiling]) -> Schedule:
-    return replace(schedule, tilings={**schedule.tilings, **tilings})
+def _row_tiles(schedule: Schedule) -> tuple[str, int]:
+    return schedule.family, schedule.height

@@ -77,7 +77,11 @@ def tune(
     entry = full_backward(definition.graph(), model) if backward else "forward"
     shape = definition.shape(model, entry)
     check_routing(routing, shape)
-    key, folder = store.Key.of(shape, target), store.user_folder()
+    work, key, folder = (
+        definition.work(model, target, entry),
+        definition.record_key(model, target, entry),
+        store.user_folder(),
+    )
     own, shipped = store.read(folder, key), store.read(data_folder("schedules"), key)
     recorded = routing if isinstance(routing, str) else tuple(map(tuple, routing.reshape(-1, shape.top_k).tolist()))
     label = (
@@ -96,7 +100,7 @@ def tune(
 
     with closing(Builders(setting.definition, entry, model, target)) as builders, closing(Worker()) as runner:
         sizes = buckets(tokens, device)
-        searches = [Search(replace(setting, tokens=n), shape, builders, runner, label, saver(n)) for n in sizes]
+        searches = [Search(replace(setting, tokens=n), work, builders, runner, label, saver(n)) for n in sizes]
         started = 0
         for position, search in enumerate(searches):
             if position and time.monotonic() >= end:

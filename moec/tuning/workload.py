@@ -11,6 +11,7 @@ from torch import Tensor
 from moec.errors import InputError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
+from moec.passes.graph.shard import per_expert
 from moec.runtime import layout
 from moec.runtime.check import random_inputs
 from moec.runtime.compiled import CompiledLayer
@@ -58,7 +59,8 @@ class Workload:
         count = 1 if touched > 4 * cache and tokens > 256 else min(_MOST_CALLS, math.ceil(4 * cache / touched) + 1)
         # Calls in a row share some experts by chance, so small steps also take turns among copies of the weights.
         sets = min(count, max(math.ceil(4 * cache / (shape.experts * expert)), 3 if touched < 2 * cache else 1))
-        grouped = [key for key in layout.keywords(graph) if layout.supplied(graph, key)[0].dims[0].name == "expert"]
+        divided = per_expert(graph) if graph.sort else set()
+        grouped = [key for key in layout.keywords(graph) if layout.supplied(graph, key)[0].name in divided]
         while len(weights.sets) < sets:
             weights.sets.append(random_inputs(graph, 1, dtype, device, len(weights.sets), grouped))
         others = [key for key in layout.keywords(graph) if key not in grouped]

@@ -15,6 +15,7 @@ from moec.checkpoints.packing import pack_all
 from moec.errors import CheckpointError, InputError, SpecError
 from moec.frontend.from_spec import build
 from moec.integrations.transformers.weights import Weights
+from moec.ir.conventions import STACKED
 from moec.ir.interpret import interpret
 from moec.runtime.check import graph_inputs
 from moec.spec.families import FAMILIES
@@ -71,7 +72,7 @@ def test_every_familys_naming(tmp_path, model_type):
             expected |= Weights.of(block.experts, block.experts).read(block.experts)
         else:
             expected = Weights.of(block, block.experts).read(block)
-        for both, (first, second, at) in moec.runtime.layout.STACKED.items():
+        for both, (first, second, at) in STACKED.items():
             if first in expected:
                 expected[both] = torch.cat([expected.pop(first), expected.pop(second)], at)
         found = moec.MoE.from_pretrained(tmp_path, index).state_dict()

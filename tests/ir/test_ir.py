@@ -81,8 +81,8 @@ def test_the_graph_verifier(results, message):
 @cache
 def lowered(family):
     """The IR after each pass."""
-    shape, steps = Definition(SMALL).shape(BF16), {}
-    definition = Definition(SMALL, schedule=schedule_in(family, shape, "h100"))
+    steps = {}
+    definition = Definition(SMALL, schedule=schedule_in(family, SMALL, "h100"))
     definition.plan(
         "forward", usual_layouts(definition.graph(), BF16), load_target("h100"), 64, observe=steps.setdefault
     )
@@ -103,7 +103,7 @@ def storing(value):
     return lambda program: with_last_store(program, lambda store: replace(store, value=value))
 
 
-@pytest.mark.parametrize("step", ["fuse", "tile"])
+@pytest.mark.parametrize("step", ["pack_launches", "tile"])
 @pytest.mark.parametrize(
     ("plant", "message"),
     [
@@ -196,8 +196,8 @@ def test_a_shared_node_is_printed_once():
 
 def test_every_level_prints(family):
     texts = {name: to_text(step) for name, step in lowered(family).items()}
-    assert "grouped_gemm(" in texts["build"]
-    assert re.search(r"reduce add %hidden in \[0, 64\) \{", texts["fuse"])
+    assert "grouped_gemm(" in texts["simplify"]
+    assert re.search(r"reduce add %hidden in \[0, 64\) \{", texts["pack_launches"])
     assert "output @y : memref<%tokens x 64 x bf16" in texts["tile"]
     *_, (name, last) = lowered(family).items()
     names = [item.name for kernel in last.kernels for item in t.statements(kernel.body) if isinstance(item, t.Let)]

@@ -98,7 +98,9 @@ def test_deepseeks_experts_build_well_on_rows_as_they_arrive(weights, ranks, tok
     assert plan.schedule.family == ("stream" if tokens == 512 else "tile")
     facts = {report.name.removeprefix("moec_"): report.facts for report in plan.executable.report(tokens)}
     assert [name for name, own in facts.items() if own["spills"]] == []
-    assert all(facts[stage]["matrix_instructions"] and facts[stage]["tma_loads"] for stage in ("up", "down"))
+    assert all(
+        facts[stage]["matrix_instructions"] and facts[stage]["tma_loads"] for stage in ("gather_gemm", "grouped_gemm")
+    )
 
 
 @settings(max_examples=60, deadline=None)

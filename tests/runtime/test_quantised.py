@@ -205,7 +205,7 @@ def test_published_formats_compile_cleanly(name, tokens, target):
     kernels = audited(name, tokens, target)
     assert len(kernels) <= (3 if tokens <= 4 else 6)
     assert not [kernel for kernel, facts in kernels.items() if facts["spills"]]
-    for stage in ("up", "down") if tokens > 4 else ():
+    for stage in ("gather_gemm", "grouped_gemm") if tokens > 4 else ():
         used = {instruction.partition(".")[0] for instruction in kernels[stage]["matrix_instructions"]}
         assert used == {"deepseek-v3": {"QGMMA"}, "deepseek-v4-pro": {"QGMMA", "HGMMA"}}.get(name, {"HGMMA"})
         assert kernels[stage]["tma_loads"]

@@ -42,7 +42,7 @@ class Machine:
     def compile(self, spec, family=None, dtype=torch.bfloat16, schedule=None, **options):
         """With `family`, every call takes that family's schedule, however many tokens it has."""
         if family:
-            schedule = schedule_in(family, Definition(spec).shape(DType.from_torch(dtype)), self.target)
+            schedule = schedule_in(family, spec, self.target, DType.from_torch(dtype))
         return moec.compile(spec, self.target, self.backend, simulate=self.simulate, schedule=schedule, **options)
 
     def module(self, spec, dtype=torch.bfloat16, **options):
@@ -65,15 +65,16 @@ if EVERYTHING and find_spec("tvm"):
 
 
 @cache
-def schedule_in(family, shape, target_name):
+def schedule_in(family, layer, target_name, dtype=DType.bfloat16):
     """The cost model's choice within a family, at the least token count from `TOKENS` up where it offers one."""
     target = load_target(target_name)
+    work = Definition(layer).work(dtype, target)
     buckets = [1 << n for n in range(MAX_TOKENS.bit_length())]
     least = bucket(TOKENS[family])
     for tokens in sorted(buckets, key=lambda tokens: (tokens < least, abs(tokens - least))):
         if family == "decode" and tokens > least:
             continue
-        for schedule in model_of(target).outlines(shape, target, tokens):
+        for schedule in model_of(target).outlines(work, target, tokens):
             if schedule.family == family:
                 return schedule
     pytest.skip(f"{target_name} has no {family} schedule for this layer")

@@ -13,8 +13,8 @@ PLANTED = {"wrong": 2, "crash": 4, "hang": 8}
 def plant():
     emit, runner = executable.emit, executable.Executable.runner
 
-    def faulty_emit(kernel, tf32):
-        source, operands = emit(kernel, tf32)
+    def faulty_emit(kernel, *options):
+        source, operands = emit(kernel, *options)
         if kernel.name == "combine" and kernel.tiling.rows == PLANTED["wrong"]:
             assert "total = tl.sum(" in source.text
             source = replace(source, text=source.text.replace("total = tl.sum(", "total = 1.1 * tl.sum("))

@@ -6,9 +6,9 @@ import torch
 from hypothesis import strategies as st
 
 from moec import LayerSpec
+from moec.ir.conventions import STACKED
 from moec.ir.formats import FORMATS
-from moec.ir.schedule import Schedule, Tiling
-from moec.runtime.layout import STACKED
+from moec.ir.schedule import Schedule, TritonTiling
 from tests.support.machines import offset
 
 # Scores stay positive: a normalised sum that nearly cancels is ill-conditioned in any precision.
@@ -85,7 +85,7 @@ def tilings(rows, cols, depth, **more):
         "unroll": one_of((1, 2)),
         "group": one_of((1, 2, 3)),
     }
-    return st.builds(Tiling, rows=one_of(rows), cols=one_of(cols), depth=one_of(depth), **common | more)
+    return st.builds(TritonTiling, rows=one_of(rows), cols=one_of(cols), depth=one_of(depth), **common | more)
 
 
 @st.composite
@@ -98,18 +98,25 @@ def schedules(draw, family):
         rows = (16, 32) if family == "stream" else (64, 128)
         options = {"swap": flag, "resident": resident, "flatten": flag, "slices": one_of((1, 2, 4)), "box_store": flag}
         experts = tilings(rows, (64, 32, 128), (32, 16, 64), warps=one_of((4, 8)), **options)
-    stages = {
-        "logits": tilings((16, 4, 64), (16, 4, 32), (32, 64), swap=flag, split=one_of((1, 2, 4))),
+    kinds = {
+        "router": tilings((16, 4, 64), (16, 4, 32), (32, 64), swap=flag, split=one_of((1, 2, 4))),
         "select": tilings((16, 4, 8), (16, 32), (1,)),
         "count": tilings((1,), (8, 32), (16, 64)),
         "scan": tilings((2, 8), (8, 32), (4, 16)),
         "scatter": tilings((16, 64), (8, 32), (16, 64)),
-        "up": experts,
-        "down": experts,
+        "gather_gemm": experts,
+        "grouped_gemm": experts,
         "combine": tilings((4, 8, 16), (64, 128), (1,)),
     }
-    chosen = draw(st.fixed_dictionaries(stages))
-    return Schedule(family, chosen, draw(one_of((16, 8, 32, 64))), fuse_logits=draw(flag), dependent=draw(flag))
+    chosen = draw(st.fixed_dictionaries(kinds))
+    return Schedule(
+        family,
+        chosen,
+        chosen["gather_gemm"].rows,
+        draw(one_of((16, 8, 32, 64))),
+        fuse_logits=draw(flag),
+        dependent=draw(flag),
+    )
 
 
 @dataclass(frozen=True)
@@ -138,11 +145,11 @@ def calls(family, packed=False):
 
 @st.composite
 def training_calls(draw, family):
-    """As `calls`, with tilings for the stages that only a backward pass has."""
+    """As `calls`, with tilings for the kinds that only a backward pass has."""
     call = draw(calls(family))
     outer = tilings((64, 32, 128), (64, 32, 128), (32, 16, 64), warps=one_of((4, 8)), box_store=st.booleans())
-    stages = {"outer": draw(outer), "sum": draw(tilings((16, 4, 64), (16, 32, 64), (16, 64)))}
-    return replace(call, schedule=replace(call.schedule, tilings={**call.schedule.tilings, **stages}))
+    kinds = {"outer": draw(outer), "sum": draw(tilings((16, 4, 64), (16, 32, 64), (16, 64)))}
+    return replace(call, schedule=replace(call.schedule, tilings={**call.schedule.tilings, **kinds}))
 
 
 def laid_out(tensors, layout):

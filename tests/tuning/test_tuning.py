@@ -12,21 +12,22 @@ import torch
 import moec
 from moec.errors import InputError
 from moec.ir.dtype import BF16
-from moec.ir.schedule import Tiling
+from moec.ir.schedule import TritonTiling
 from moec.ir.target import data_folder, load_target
 from moec.runtime import call
 from moec.runtime.check import random_inputs
 from moec.runtime.definition import Definition
+from moec.runtime.entry import full_backward
 from moec.scheduling import choose as choosing
-from moec.scheduling import cpu, hopper, store
+from moec.scheduling import cpu, gpu_space, store
 from moec.tuning import candidates, search, tune, worker
 from moec.tuning.workload import Workload
 from tests.support import SUPPORT
 from tests.support.machines import SMALL, assert_exact
 from tests.support.planted_worker import PLANTED
 
-H100, SHAPE = load_target("h100"), Definition(SMALL).shape(BF16)
-KEY = store.Key.of(SHAPE, H100)
+H100, LAYER, COMBINE = load_target("h100"), Definition(SMALL), "combine-64"
+WORK, KEY = LAYER.work(BF16, H100), LAYER.record_key(BF16, H100)
 
 # A record as the first release wrote it. Later releases must keep reading this.
 VERSION_1 = """{"version": 1, "device": "NVIDIA H100 80GB HBM3", "toolchain": "triton 3.6", "kernel_version": 1,
@@ -48,36 +49,37 @@ def folder(tmp_path, monkeypatch):
 
 def record(chunk=16):
     return store.Record(
-        replace(hopper.outlines(SHAPE, H100, 16)[0], chunk=chunk), 1e-5, "uniform", "2027-01-02", "2.11"
+        replace(gpu_space.outlines(WORK, H100, 16)[0], chunk=chunk), 1e-5, "uniform", "2027-01-02", "2.11"
     )
 
 
 def test_own_records_win_over_shipped_ones_which_win_over_the_model(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(choosing, "data_folder", lambda name: tmp_path / name)
-    assert choosing.choose(SHAPE, H100, 16)[1] == "cost model"
+    assert LAYER.best_schedule(BF16, H100, 16)[1] == "cost model"
     for place, chunk, origin in ((tmp_path / "schedules", 4, "shipped record"), (folder, 8, "your record")):
         store.write(place, KEY, 16, record(chunk))
-        schedule, said = choosing.choose(SHAPE, H100, 16)
+        schedule, said = LAYER.best_schedule(BF16, H100, 16)
         assert schedule == record(chunk).schedule and said.startswith(origin)
-    assert choosing.choose(SHAPE, H100, 32)[1] == "cost model"
+    assert LAYER.best_schedule(BF16, H100, 32)[1] == "cost model"
 
 
 @pytest.mark.parametrize("other", [{"device": "NVIDIA H100 PCIe"}, {"toolchain": "triton 2.0"}, {"kernel_version": 0}])
 def test_a_record_from_elsewhere_is_not_taken_as_measured(folder, other):
     path = store.write(folder, replace(KEY, **other), 16, record())
-    assert choosing.choose(SHAPE, H100, 16)[1] == "cost model"
+    assert LAYER.best_schedule(BF16, H100, 16)[1] == "cost model"
     path.rename(KEY.file(folder))
     with pytest.warns(UserWarning, match=next(iter(other))):
-        assert choosing.choose(SHAPE, H100, 16)[1] == "cost model"
+        assert LAYER.best_schedule(BF16, H100, 16)[1] == "cost model"
 
 
 @pytest.mark.parametrize("saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
 def test_version_1_opens_and_runs(folder, saved):
     key = replace(KEY, toolchain="triton 3.6", kernel_version=1)
     folder.mkdir()
-    key.file(folder).write_bytes(saved(VERSION_1))
+    key.version1_file(folder).write_bytes(saved(VERSION_1))
     found = store.read(folder, key)[16]
-    assert (found.seconds, found.tried, found.schedule.tilings["logits"].split) == (12.5e-6, {"logits": 4}, 2)
+    assert (found.seconds, found.tried, found.schedule.tilings["router"].split) == (12.5e-6, {"router": 4}, 2)
+    assert (found.schedule.height, found.schedule.tilings["grouped_gemm"].slices) == (16, 2)
     op = moec.compile(SMALL, simulate=True, schedule=found.schedule)
     assert_exact(op, random_inputs(op.definition.graph(), 13, torch.bfloat16))
 
@@ -85,7 +87,7 @@ def test_version_1_opens_and_runs(folder, saved):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "version is 2"),
+        ('"version": 2', '"version": 3', "version is 3"),
         ('"chunk": 16', '"chunk": "16"', "`chunk` is '16'"),
         ('"family"', '"famly"', "'family' is missing"),
         ('"rows": 16', '"rows": 24', "power of two"),
@@ -113,18 +115,18 @@ def test_writers_at_once_lose_no_bucket(folder):
 def test_shipped_records_open():
     for path in data_folder("schedules").glob("*.json"):
         content = json.loads(path.read_text())
-        key = store.Key(*(content[name] for name in vars(KEY)))
+        key = store.Key(*(content[name] for name in KEY.fields))
         assert key.file(path.parent) == path and store.read(path.parent, key)
 
 
 def only_combines(monkeypatch, rows):
     """Shrink the search space to one outline, and these tilings of the combine."""
-    base = next(one for one in hopper.outlines(SHAPE, H100, 16) if one.family == "stream").with_tiling(
+    base = next(one for one in gpu_space.outlines(WORK, H100, 16) if one.family == "stream").with_tiling(
         "combine", rows=1
     )
     model = SimpleNamespace(
         outlines=lambda *_: [base],
-        tilings=lambda stage, *_: [Tiling(n, 64, warps=1) for n in rows] if stage == "combine" else [],
+        tilings=lambda problem, *_: [TritonTiling(n, 64, warps=1) for n in rows] if problem.kind == "combine" else [],
     )
     monkeypatch.setattr(search, "model_of", lambda target: model)
 
@@ -135,8 +137,8 @@ def test_a_wrong_crashing_or_hanging_candidate_costs_only_itself(folder, monkeyp
     monkeypatch.setattr(search, "RUN_TIMEOUT", 12)
     (found,) = moec.tune(moec.compile(SMALL, backend="triton", simulate=True), 16, budget=600)
     assert sorted(reason.split()[0] for reason in found.dropped) == ["crashed:", "hung", "wrong:"]
-    assert found.record.tried["combine"] == 4 and found.record.schedule.tilings["combine"].rows in (1, 16)
-    assert choosing.choose(SHAPE, H100, 16)[1] == "cost model"  # a simulation measures nothing
+    assert found.record.tried[COMBINE] == 4 and found.record.schedule.tilings[COMBINE].rows in (1, 16)
+    assert LAYER.best_schedule(BF16, H100, 16)[1] == "cost model"  # a simulation measures nothing
 
 
 def test_an_interrupted_search_keeps_its_results_and_resumes(folder, monkeypatch):
@@ -151,7 +153,7 @@ def test_an_interrupted_search_keeps_its_results_and_resumes(folder, monkeypatch
         moec.tune(op, 16, budget=600, progress=interrupt)
     only_combines(monkeypatch, [2, 4])
     (found,) = moec.tune(op, 16, budget=600)
-    assert found.record.tried["combine"] == 2
+    assert found.record.tried[COMBINE] == 2
     assert found.timed <= 3  # the stored schedule, the one new tiling, and the two together
 
 
@@ -163,7 +165,7 @@ def test_start_up_costs_a_bucket_nothing_and_a_search_that_tried_nothing_stores_
     def call(self, job, *args, timeout):
         """The worker that times takes 1,000 s to start, and a second for each later job."""
         if job is candidates.build:
-            return candidates.Candidate(args[0], (), ("combine",), b"")
+            return candidates.Candidate(args[0], (), (tuple(one for one in WORK.sorted if one.key == COMBINE),), b"")
         clock.now += 1 if clock.now else 1000
         return [1.0] * len(args[1]) if job is search.measure.race else 1.0
 
@@ -171,7 +173,7 @@ def test_start_up_costs_a_bucket_nothing_and_a_search_that_tried_nothing_stores_
     for module in (search, tune):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     (found,) = moec.tune(moec.compile(SMALL, backend="triton", simulate=True), 16, budget=budget)
-    assert (found.record and found.record.tried["combine"]) == tried
+    assert (found.record and found.record.tried[COMBINE]) == tried
     assert found.file.exists() == bool(tried)
 
 
@@ -184,15 +186,15 @@ def test_the_tuner_checks_and_times_a_kernel_from_each_back_end(monkeypatch):
         """As if TVM's combine were twice as fast."""
         found = ask(self, job, *args)
         if job is search.measure.admit:
-            admitted.append(args[0].schedule.tilings["combine"].tvm)
+            admitted.append(args[0].schedule.tilings[COMBINE].backend == "tvm")
             return 1.0
-        return [1 / (1 + one.schedule.tilings["combine"].tvm) for one, _ in args[0]] if found else found
+        return [1 / (1 + (one.schedule.tilings[COMBINE].backend == "tvm")) for one, _ in args[0]] if found else found
 
     monkeypatch.setattr(search.Search, "_ask", rigged)
     (found,) = moec.tune(moec.compile(SMALL, simulate=True), 16, budget=600)
     assert admitted[:3] == [False, False, True] and not found.dropped
-    assert [stage for stage, tiling in found.record.schedule.tilings.items() if tiling.tvm] == ["combine"]
-    assert json.loads(found.file.read_text())["buckets"]["16"]["kernels"]["combine"]["tvm"] is True
+    assert [key for key, tiling in found.record.schedule.tilings.items() if tiling.backend == "tvm"] == [COMBINE]
+    assert json.loads(found.file.read_text())["buckets"]["16"]["kernels"][COMBINE]["backend"] == "tvm"
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -210,7 +212,8 @@ def test_a_tuned_schedule_serves_later_calls(folder, monkeypatch, backward):
 
     with pytest.raises(KeyboardInterrupt):
         moec.tune(op, 3, budget=600, routing="skewed", backward=backward, progress=stop)
-    assert choosing.choose(replace(SHAPE, backward=backward), kind.target, 4)[1].startswith("your record")
+    entry = full_backward(LAYER.graph(), BF16) if backward else "forward"
+    assert LAYER.best_schedule(BF16, kind.target, 4, entry)[1].startswith("your record")
     assert call.cached_plan(kind, 4).origin.startswith("cost model" if backward else "your record")
     assert_exact(op, tensors)
 

@@ -12,13 +12,11 @@ from moec.backends.base import KernelReport, Runner
 from moec.backends.buffers import Buffers
 from moec.backends.cpu.build import Unit, build_all, listings
 from moec.backends.cpu.forms import chosen_form
-from moec.backends.cpu.products import find_products
 from moec.backends.cpu.program import CpuProgram, Function
 from moec.ir.expr import evaluate
 from moec.ir.kernel import TOKENS, Program
 from moec.ir.target import Target
 from moec.ir.tile import TileKernel
-from moec.passes.tile.hoist import sequence
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +26,7 @@ class Executable:
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
         self.program, self.target, self.form = program, target, replace(chosen_form(), invariant=program.invariant)
         self.buffers = Buffers.of(program)
-        self.units = [Unit.of(kernel, self.form) for kernel in sequence(find_products(program)).kernels]
+        self.units = [Unit.of(kernel, self.form) for kernel in program.kernels]
 
     def build(self) -> None:
         build_all(self.units)

@@ -27,7 +27,10 @@ class Executable:
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
         self.program, self.target, self.tf32 = program, target, tf32
         self.buffers = Buffers.of(program)
-        emitted = [source_of(one, target) if one.tiling.tvm else emit(one, target, tf32) for one in program.kernels]
+        emitted = [
+            source_of(one, target) if one.tiling.backend == "tvm" else emit(one, target, tf32)
+            for one in program.kernels
+        ]
         self.sources = [source for source, _ in emitted]
         self.operands = [operands for _, operands in emitted]
 

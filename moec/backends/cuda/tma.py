@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from moec.ir.dtype import I32
 from moec.ir.expr import ONE, TRUE, ZERO, Const, Expr, const, maximum, minimum, rewrite, terms, walk
 from moec.ir.kernel import Access, Load, Program, Store
+from moec.ir.schedule import GpuTiling
 from moec.ir.tile import (
+    RANK_STEP,
     Body,
     Box,
     Dot,
@@ -23,16 +24,13 @@ from moec.ir.tile import (
     exprs,
     lanes,
     map_exprs,
+    map_kernels,
     map_stores,
 )
 from moec.passes.tile.match_dots import reads_codes
 
 _ALIGNMENT, _LONGEST_SIDE, _MOST_DIMS = 16, 256, 5
-_PAIR = Lane("pair", I32, 2, 2)
-
-
-def _each(program: Program[TileKernel], change: Callable[[TileKernel], Body]) -> Program[TileKernel]:
-    return replace(program, kernels=tuple(replace(kernel, body=change(kernel)) for kernel in program.kernels))
+_PAIR = Lane("pair", I32, 2, 2 * RANK_STEP)
 
 
 def pair_dots(program: Program[TileKernel]) -> Program[TileKernel]:
@@ -46,30 +44,21 @@ def pair_dots(program: Program[TileKernel]) -> Program[TileKernel]:
                 parts |= _pair(node, node.args[0], nodes)
         return map_exprs(kernel.body, lambda expr: rewrite(expr, parts.get))
 
-    return _each(program, change)
+    return map_kernels(program, change)
 
 
 def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
     for load in dot.args:
-        if not isinstance(load, Load) or const(2) not in load.buffer.shape:
+        if not isinstance(load, Load) or (at := load.buffer.stacked) is None or load.index[at] is not ZERO:
             continue
-        for position, (index, size) in enumerate(zip(load.index, load.buffer.shape, strict=True), 1):
-            if index is not ZERO or size is not const(2):
-                continue
-            second, both = (
-                load.with_args((*load.args[:position], at, *load.args[position + 1 :])) for at in (ONE, _PAIR)
-            )
-            twin, wide = (rewrite(fold, {load: operand}.get) for operand in (second, both))  # type: ignore[arg-type]
-            box = as_box(both, dot.var)
-            if (
-                load is dot.args[0]
-                and min(lane.size for lane in lanes(load)) >= 64
-                and as_box(load, dot.var) is not None
-            ):
-                return {}  # each half fills the 64-row side alone; a wide operand there would pass through registers
-            # Triton only pipelines the wide operand if its two halves are not split by the depth's own dimension.
-            if twin in nodes and box is not None and (box.spans[-1] == (dot.var,) or len(box.spans[-1]) == 2):
-                return {fold: Part(_PAIR, 0, None, (wide,)), twin: Part(_PAIR, 1, None, (wide,))}
+        second, both = (load.with_args((*load.args[: at + 1], half, *load.args[at + 2 :])) for half in (ONE, _PAIR))
+        twin, wide = (rewrite(fold, {load: operand}.get) for operand in (second, both))  # type: ignore[arg-type]
+        box = as_box(both, dot.var)
+        if load is dot.args[0] and min(lane.size for lane in lanes(load)) >= 64 and as_box(load, dot.var) is not None:
+            return {}  # each half fills the 64-row side alone; a wide operand there would pass through registers
+        # Triton only pipelines the wide operand if its two halves are not split by the depth's own dimension.
+        if twin in nodes and box is not None and (box.spans[-1] == (dot.var,) or len(box.spans[-1]) == 2):
+            return {fold: Part(_PAIR, 0, None, (wide,)), twin: Part(_PAIR, 1, None, (wide,))}
     return {}
 
 
@@ -79,7 +68,7 @@ def box_loads(program: Program[TileKernel]) -> Program[TileKernel]:
             return None
         return node.with_args(tuple(_boxed(arg, node.var) for arg in node.args))
 
-    return _each(program, lambda kernel: map_exprs(kernel.body, lambda expr: rewrite(expr, rule)))
+    return map_kernels(program, lambda kernel: map_exprs(kernel.body, lambda expr: rewrite(expr, rule)))
 
 
 def _boxed(operand: Expr, depth: Lane) -> Expr:
@@ -114,12 +103,12 @@ def box_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
             box = None if store.place.buffer in read else as_box(store.place, None)
             return (store if box is None else Store(box, store.value),)
 
-        wanted = kernel.tiling.box_store and not kernel.tiling.tvm and any(isinstance(node, Dot) for node in nodes)
+        wanted = kernel.options(GpuTiling).box_store and any(isinstance(node, Dot) for node in nodes)
         return (
             map_stores(map_exprs(kernel.body, lambda expr: rewrite(expr, boxes.get)), boxed) if wanted else kernel.body
         )
 
-    return _each(program, change)
+    return map_kernels(program, change)
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,8 @@ def shard(graph: Graph, ranks: int) -> Graph:
         return Dispatch((new[op], owners), name=f"sent_{graph.names[op]}"[:40])
 
     for op in graph.ops:
-        remote = op.dims[0] == ROW or isinstance(op, g.Combine)
-        operands = tuple(sent(one) if remote and one.dims[0] == TOKEN else new[one] for one in op.operands)
+        remote = ROW in op.dims or isinstance(op, g.Combine)
+        operands = tuple(sent(one) if remote and TOKEN in one.dims else new[one] for one in op.operands)
         new[op] = op if operands == op.operands else replace(op, operands=operands)
         if isinstance(op, g.Combine):
             partial = elementwise(lambda z: z, new[op], element=Element.model, name="partial")
@@ -75,7 +75,7 @@ def cut(graph: Graph, held: int, everyone: bool = False) -> Parts:
         name: op.operands[0] if _copies(op) and op.operands[0] in late else op for name, op in graph.results.items()
     }
     # A value of weights alone, such as a decoded one, belongs to whichever part reads it.
-    computed = dict.fromkeys(op for op in graph.ops if op.operands and op.dims[0] in (TOKEN, ROW))
+    computed = dict.fromkeys(op for op in graph.ops if op.operands and op.type.per_token)
     home = [op for op in computed if not (op in away or op in late or op is owners)]
     early = set(Graph({names[op]: op for op in dispatches.values()}).ops)
     # Results that only steer, such as scores, follow from the router's product at no cost.
@@ -119,10 +119,14 @@ def _copies(op: Op) -> bool:
 
 def per_expert(graph: Graph) -> set[str]:
     """The inputs whose first dimension is the experts, which ranks divide among themselves."""
-    weights = (operand for op in graph.ops if op.dims[0] == ROW for operand in op.operands if operand.dims[0].size)
+    weights = (operand for op in graph.ops if ROW in op.dims for operand in op.operands if not operand.type.per_token)
     sources = Graph({graph.names[op]: op for op in weights}).inputs
-    assert graph.sort is not None
-    return {name for name, op in sources.items() if op.dims[0].size == graph.sort.experts and len(op.dims) > 1}
+    experts = {
+        op.operands[isinstance(op, g.GroupedGemm)].dims[:1]
+        for op in graph.ops
+        if isinstance(op, g.GroupedGemm | g.Spread)
+    }
+    return {name for name, op in sources.items() if op.dims[:1] in experts}
 
 
 def _narrowed(graph: Graph, held: int, everyone: bool) -> Graph:

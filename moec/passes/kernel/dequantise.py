@@ -1,6 +1,6 @@
 """Packed values in index notation: where a code and its scale lie, and how an activation is quantised.
 
-A position in a block is found by shifting, which `coarse` recognises.
+A position in a block is found by shifting, which `broadcast_scales` recognises.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from moec.ir.dtype import F32
 from moec.ir.expr import TRUE, ZERO, Expr, call, cast
 from moec.ir.formats import Format, activation_code, activation_scale
 from moec.ir.kernel import Buffer, Load, Packed, Range, Reduce, Role, Store, View, axis, dense, reduce
+from moec.ir.tile import RANK_STEP
 
 Index = tuple[Expr, ...]
 
@@ -44,7 +45,7 @@ def stored_activation(codes: View, scales: Buffer, group: int, index: Index, gua
 
 def activation(read: Callable[..., Expr], group: int, width: int, index: Index, guard: Expr) -> Expr:
     """A value that is quantised as it is read."""
-    within = axis("within", Role.whole, group)
+    within = axis("within", Role.whole, group, order=RANK_STEP - 1)
     other = _block(index[-1], group) * group + within
     inside = guard & (TRUE if width % group == 0 else other < width)
     peak = reduce("max", within, call("abs", read(*index[:-1], other, guard=inside)))

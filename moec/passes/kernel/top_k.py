@@ -1,4 +1,9 @@
-"""Top-k in index notation: rounds of arg-max over integer keys."""
+"""Top-k in index notation: rounds of arg-max over integer keys.
+
+%ids = top_k(%keys) {k = 2}    =>    %top = reduce max %e: ordered(@keys[%token, %e])
+                                     %first = reduce min %e: where(key == %top, %e, INT_MAX)
+                                     ... and again, with the key at %first set lowest
+"""
 
 from __future__ import annotations
 
@@ -12,14 +17,13 @@ _TAKEN, _HIGHEST = identity("max", I32), identity("min", I32)
 _MOST_ROUNDS = 16  # a round takes two reductions, and a bisection about 32 however many keys it finds
 
 
-def top_k(key: Callable[[Expr], Expr], choices: int, k: int, groups: tuple[int, int, int] | None, slot: Expr) -> Expr:
-    """The id in place `slot`, among `key(0)` to `key(choices - 1)`."""
+def top_k(key: Callable[[Expr], Expr], choice: Axis, k: int, groups: tuple[int, int, int] | None, slot: Expr) -> Expr:
+    """The id in place `slot`, among the keys along `choice`."""
     if groups is None or groups[0] == groups[1]:
-        choice = axis("choice", Role.whole, choices)
         rounds = _rounds(_ordered(key(choice)), choice, [choice], k)
     else:
         count, kept, best = groups
-        group, member = axis("group", Role.whole, count), axis("member", Role.whole, choices // count)
+        group, member = axis("group", Role.whole, count), axis("member", Role.whole, choice.limit // count)
         choice_id = group * member.limit + member
         keys = _ordered(key(choice_id))
         inside = _among_best(_ordered(_sum_of_best(keys, member, best)), group, kept)

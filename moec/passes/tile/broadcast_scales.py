@@ -46,7 +46,7 @@ def shifts(lane: Lane, *exprs: Expr) -> set[int]:
     return found
 
 
-def repeat_coarse(program: Program[TileKernel]) -> Program[TileKernel]:
+def broadcast_scales(program: Program[TileKernel]) -> Program[TileKernel]:
     """Load and compute each such value once for its run, and then repeat it."""
     return map_program(program, _repeated)
 

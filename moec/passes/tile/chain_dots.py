@@ -1,4 +1,9 @@
-"""A sum of two products over the same depth keeps one accumulator."""
+"""A sum of two products over the same depth keeps one accumulator.
+
+    fold(dot(%a, %b)) + fold(dot(%c, %d))    =>    fold(dot(%a, %b) + dot(%c, %d))
+
+Where the two read the halves of stacked buffers, they become one loop of twice the length, with one product a step.
+"""
 
 from __future__ import annotations
 
@@ -34,9 +39,8 @@ def _chain(node: Expr) -> Expr | None:
 
 def _in_half(dot: Expr, half: Expr) -> Expr:
     def rule(load: Expr) -> Expr | None:
-        if not isinstance(load, Load):
+        if not isinstance(load, Load) or (at := load.buffer.stacked) is None or load.index[at] is not ZERO:
             return None
-        sides = zip(load.index, load.buffer.shape, strict=True)
-        return load.with_args((load.guard, *(half if i is ZERO and size is const(2) else i for i, size in sides)))
+        return load.with_args((load.guard, *load.index[:at], half, *load.index[at + 1 :]))
 
     return rewrite(dot, rule)

@@ -35,8 +35,8 @@ from moec.ir.tile import (
 _RESERVED = {*keyword.kwlist, "range", "float", "tl", "triton", "libdevice", "tokens", "block", "blocks"}
 
 
-def sequence(program: Program[TileKernel]) -> Program[TileKernel]:
-    kernels = tuple(replace(kernel, body=_Sequencer(kernel.body).run()) for kernel in program.kernels)
+def hoist(program: Program[TileKernel]) -> Program[TileKernel]:
+    kernels = tuple(replace(kernel, body=_Hoister(kernel.body).run()) for kernel in program.kernels)
     return replace(program, kernels=kernels)
 
 
@@ -47,7 +47,7 @@ class _Scope:
     named: set[Expr] = field(default_factory=set)
 
 
-class _Sequencer:
+class _Hoister:
     def __init__(self, body: Body) -> None:
         self.source = body
         roots = list(exprs(body))

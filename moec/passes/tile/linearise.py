@@ -10,11 +10,11 @@ from moec.ir.kernel import Load, Program
 from moec.ir.tile import Flat, Fold, Pointer, TileKernel, exprs, lanes, map_exprs
 
 
-def address(program: Program[TileKernel]) -> Program[TileKernel]:
-    return replace(program, kernels=tuple(_address(kernel, program.max_tokens) for kernel in program.kernels))
+def linearise(program: Program[TileKernel]) -> Program[TileKernel]:
+    return replace(program, kernels=tuple(_linearised(kernel, program.max_tokens) for kernel in program.kernels))
 
 
-def _address(kernel: TileKernel, max_tokens: int) -> TileKernel:
+def _linearised(kernel: TileKernel, max_tokens: int) -> TileKernel:
     steps = {node.var for node in walk(*exprs(kernel.body)) if isinstance(node, Fold)}
 
     def rule(node: Expr) -> Expr | None:

@@ -1,4 +1,10 @@
-"""Kernels to tile programs: cut each axis into blocks and lanes, and derive the masks."""
+"""Kernels to tile programs: cut each axis into blocks and lanes, and derive the masks.
+
+forall %t in [0, %tokens) as rows, %c in [0, 96) as cols:        %t = %block / 2 * 16 + %t<16>
+  store @z[%t, %c] = reduce add %k: @x[%t, %k] * @w[%c, %k]  =>  %c = %block % 2 * 64 + %c<64>
+                                                                 store @z[%t, %c if both in range] =
+                                                                   fold add %start step 32: dot(@x[...], @w[...])
+"""
 
 from __future__ import annotations
 
@@ -26,6 +32,7 @@ from moec.ir.target import Target
 from moec.ir.tile import (
     BLOCK,
     BLOCKS,
+    RANK_STEP,
     Across,
     Body,
     Fold,
@@ -75,14 +82,19 @@ class _Cut:
         return InRange(((corner >> amount) + (own[0] >> amount), cdiv(self.mask.args[1], 1 << amount)))
 
 
+def _tiling(schedule: Schedule, nest: Nest) -> Tiling:
+    assert nest.problem is not None
+    return schedule.tiling(nest.problem)
+
+
 def _tile_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> TileKernel:
-    tiling = schedule.tiling(kernel.nests[0].stage)
+    tiling = _tiling(schedule, kernel.nests[0])
     persistent = tiling.resident > 0 and not any(isinstance(item, Nest) for nest in kernel.nests for item in nest.body)
     body: list[Statement] = []
     most: Expr = ZERO
     # Nests whose size is read from memory go last, so that the others know where their tiles begin.
     for nest in sorted(kernel.nests, key=lambda nest: any(isinstance(item.stop, Load) for item in nest.ranges)):
-        scope = _Scope(schedule, schedule.tiling(nest.stage), {})
+        scope = _Scope(schedule, _tiling(schedule, nest), {})
         counts, bounds = zip(*(scope.blocks(item) for item in nest.ranges), strict=True)
         count, bound = math.prod(counts, start=ONE), math.prod(bounds, start=ONE)
         number = Var("tile", I32) if persistent else BLOCK - most
@@ -141,7 +153,7 @@ class _Scope:
 
     def lane(self, axis: Axis, counted: bool) -> Lane:
         # A count varies slowest, so that each thread keeps its own tally. Other sums follow their operands' rows.
-        return Lane(axis.name, I32, self.size(axis), -1 if counted else RANKS[axis.role])
+        return Lane(axis.name, I32, self.size(axis), -1 if counted else RANKS[axis.role] * RANK_STEP + axis.order)
 
     def blocks(self, item: Range) -> tuple[Expr, Expr]:
         """How many blocks a range has, and the host's bound on that."""
@@ -172,7 +184,7 @@ class _Scope:
             if item.reads() & written:
                 result.append(Sync("barrier"))
             written |= item.writes()
-            result += _Scope(self.schedule, self.schedule.tiling(item.stage), self.cuts).loops(item, item.ranges)
+            result += _Scope(self.schedule, _tiling(self.schedule, item), self.cuts).loops(item, item.ranges)
         return tuple(result)
 
     def loops(self, nest: Nest, ranges: tuple[Range, ...]) -> Body:

@@ -12,14 +12,13 @@ import moec
 from moec.backends.cpu import forms
 from moec.errors import TargetError
 from moec.ir import graph as g
-from moec.ir.dtype import BF16, DType
+from moec.ir.dtype import BF16
 from moec.ir.expr import call, maximum, minimum
 from moec.ir.target import load_target
 from moec.runtime.call import forget
 from moec.runtime.check import TOLERANCE, compare, compare_gradients, random_inputs
 from moec.runtime.layout import usual_layouts
 from moec.scheduling import cpu
-from moec.scheduling.shape import Shape
 from tests.support.cpu_forms import runnable
 from tests.support.machines import EVERYTHING
 
@@ -65,7 +64,7 @@ def test_the_avx512_form_uses_bf16_dot_products(use_form):
     definition = moec.compile(SPEC).definition
     plan = definition.plan("forward", usual_layouts(definition.graph(), BF16), TARGET, 32)
     reports = {report.name: report for report in plan.executable.report(32)}
-    for name in ("moec_up", "moec_down"):
+    for name in ("moec_gather_gemm", "moec_grouped_gemm"):
         assert reports[name].facts["bf16_dots"] >= 24
         assert b"vdpbf16ps\t%zmm" in reports[name].files[".s"]
         assert reports[name].files[".o"].startswith(b"\x7fELF")
@@ -124,8 +123,12 @@ def test_weights_are_read_with_any_strides(layout):
 )
 def test_a_schedule_changes_only_speed(family, tokens, tiling):
     spec = replace(SPEC, shared=40)
-    schedule = cpu.outlines(moec.compile(spec).definition.shape(BF16), TARGET, 64)[0]
-    schedule = replace(schedule, family=family).with_tiling("up", **tiling).with_tiling("down", **tiling)
+    schedule = cpu.outlines(moec.compile(spec).definition.work(BF16, TARGET), TARGET, 64)[0]
+    schedule = (
+        replace(schedule, family=family, height=tiling.get("rows", schedule.height))
+        .with_tiling("gather_gemm", **tiling)
+        .with_tiling("grouped_gemm", **tiling)
+    )
     op = moec.compile(spec, "cpu", simulate=True, schedule=schedule)
     assert passes(op, random_inputs(op.definition.graph(), tokens, torch.bfloat16))
 
@@ -171,12 +174,12 @@ def test_results_round_to_nearest_even(dtype):
 @pytest.mark.parametrize("tokens", [1, 4, 16, 512, 65536])
 @pytest.mark.parametrize("sizes", [(2048, 1024, 64, 8, 64), (75, 45, 5, 2, 5), (4096, 14336, 8, 2, 8)])
 def test_the_search_space_is_small_and_starts_at_the_default(sizes, tokens):
-    shape = Shape(*sizes, 2, 0, DType.bfloat16)
-    outlines = cpu.outlines(shape, TARGET, tokens)
+    work = moec.compile(moec.LayerSpec(*sizes[:4])).definition.work(BF16, TARGET)
+    outlines = cpu.outlines(work, TARGET, tokens)
     assert 1 <= len(outlines) <= 3
     for schedule in outlines:
-        for stage, tiling in schedule.tilings.items():
-            options = cpu.tilings(stage, schedule, shape, TARGET, tokens)
+        for problem in work.problems(schedule.sorts):
+            tiling, options = schedule.tiling(problem), cpu.tilings(problem, schedule, TARGET, tokens)
             assert options[0] == tiling
             assert len(set(options)) == len(options) <= 6
             assert {option.rows for option in options} == {tiling.rows}

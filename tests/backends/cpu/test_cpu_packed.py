@@ -13,7 +13,8 @@ from moec.backends.cpu import forms
 from moec.ir import graph as g
 from moec.ir.dtype import F8
 from moec.ir.formats import FORMATS
-from moec.ir.schedule import STAGES, Schedule, Tiling
+from moec.ir.problem import Kind
+from moec.ir.schedule import Schedule, Tiling
 from tests.support.cpu_forms import runnable
 from tests.support.machines import EVERYTHING, assert_exact, offset
 
@@ -54,7 +55,7 @@ def product(name, width, **tiling):
     weight = g.Decode((codes, g.Input((), g.scale_type(codes.type), name="weight_scale")))
     y = g.elementwise(lambda y: y, g.Linear((g.tensor("x", g.TOKEN, hidden), weight)), element=g.Element.model)
     tiling = Tiling(**{"rows": 16, "cols": 128, "depth": 256} | tiling)
-    return moec.compile(g.Graph({"y": y}), "cpu", schedule=Schedule("stream", dict.fromkeys(STAGES, tiling)))
+    return moec.compile(g.Graph({"y": y}), "cpu", schedule=Schedule("stream", dict.fromkeys(Kind, tiling), tiling.rows))
 
 
 def assert_same(out, weights):

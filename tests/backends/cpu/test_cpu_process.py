@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -81,8 +82,13 @@ def test_python_threads_may_call_at_once():
 
 
 def test_large_tiles_fit_a_thread_with_a_small_stack():
-    schedule = cpu.outlines(moec.compile(SPEC).definition.shape(BF16), load_target("cpu"), 32)[0]
-    op = moec.compile(SPEC, schedule=schedule.with_tiling("up", rows=4096).with_tiling("down", rows=4096))
+    schedule = cpu.outlines(moec.compile(SPEC).definition.work(BF16, load_target("cpu")), load_target("cpu"), 32)[0]
+    op = moec.compile(
+        SPEC,
+        schedule=replace(schedule, height=4096)
+        .with_tiling("gather_gemm", rows=4096)
+        .with_tiling("grouped_gemm", rows=4096),
+    )
     tensors = random_inputs(op.definition.graph(), 30, torch.bfloat16)
     expected, usual = op(**tensors), threading.stack_size(256 * 1024)
     try:
@@ -100,7 +106,10 @@ def keys(tokens):
 
 def test_buckets_share_the_kernels_that_are_equal():
     small, large = keys(8), keys(16)
-    assert (small["moec_up"], small["moec_down"]) == (large["moec_up"], large["moec_down"])
+    assert (small["moec_gather_gemm"], small["moec_grouped_gemm"]) == (
+        large["moec_gather_gemm"],
+        large["moec_grouped_gemm"],
+    )
     assert len(set(small.values())) == len(small)
 
 
@@ -108,8 +117,8 @@ def test_the_key_holds_the_form_and_the_host(monkeypatch):
     found = []
     for name in forms.FORMS:
         monkeypatch.setenv("MOEC_CPU_FORM", name)
-        found.append(keys(8)["moec_up"])
+        found.append(keys(8)["moec_gather_gemm"])
     monkeypatch.setattr(build, "host_name", lambda: "another processor")
     monkeypatch.setattr(build, "_toolchain", build._toolchain.__wrapped__)
-    found.append(keys(8)["moec_up"])
+    found.append(keys(8)["moec_gather_gemm"])
     assert len(set(found)) == len(found)

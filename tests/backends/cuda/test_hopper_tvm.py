@@ -10,13 +10,11 @@ import moec
 from moec.backends.cuda import executable
 from moec.backends.cuda import program as gpu
 from moec.errors import SimulationError
-from moec.ir.dtype import BF16
-from moec.ir.schedule import Tiling
+from moec.ir.schedule import TvmTiling
 from moec.ir.target import load_target
 from moec.runtime import call
 from moec.runtime.check import compare
-from moec.runtime.definition import Definition
-from moec.scheduling import hopper_tvm
+from moec.scheduling import tvm_space
 from tests.fuzz import fuzz
 from tests.support.machines import EVERYTHING, SIMULATED_TVM, SMALL, TOKENS, assert_exact, offset, schedule_in
 from tests.support.strategies import laid_out
@@ -26,7 +24,7 @@ pytest.importorskip("tvm")
 SEEDS = 6 if EVERYTHING else 2
 # Ragged in every direction. A tile takes more steps than the ring has slots, and some have under 64 rows.
 LAYER, ROWS = moec.LayerSpec(hidden=264, intermediate=200, experts=3, top_k=1), 420
-COOPERATIVE = Tiling(128, 128, 64, 8, 3, resident=1, box_store=True, tvm=True)
+COOPERATIVE = TvmTiling(128, 128, 64, warps=8, stages=3, resident=1, box_store=True)
 PIPELINES = {
     "cooperative": COOPERATIVE,
     "staggered": replace(COOPERATIVE, depth=32, stages=4, stagger=2, group=2),
@@ -46,9 +44,9 @@ def two_processors(monkeypatch):
 
 
 def pipelined(name, spec=LAYER, dtype=torch.bfloat16, **changes):
-    usual = schedule_in("tile", Definition(spec).shape(BF16), "h100")
-    tilings = {**usual.tilings, "up": PIPELINES[name], "down": PIPELINES[name]}
-    op = SIMULATED_TVM.compile(spec, schedule=replace(usual, tilings=tilings, **changes))
+    usual = schedule_in("tile", spec, "h100")
+    schedule = usual.with_tilings(dict.fromkeys(("gather_gemm", "grouped_gemm"), PIPELINES[name]))
+    op = SIMULATED_TVM.compile(spec, schedule=replace(schedule, height=PIPELINES[name].rows, **changes))
     return op, SIMULATED_TVM.inputs(op, ROWS, dtype)
 
 
@@ -77,7 +75,7 @@ def test_the_whole_layer_is_tvms(family):
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipelines(name):
     op, tensors = pipelined(name)
-    up = text_of(op, tensors, "up")
+    up = text_of(op, tensors, "gather_gemm")
     assert all(f"ptx::{used}" in up for used in ("wgmma_bf16", "copy(", "tma_load(", "increase_registers"))
     assert_exact_across_seeds(op, tensors)
 
@@ -86,22 +84,22 @@ def test_pipelines(name):
 def test_transposed_fp16_weights_with_a_shared_expert_and_dependent_launch(name):
     op, tensors = pipelined(name, LAYER.replace(shared=72), torch.float16, dependent=True)
     tensors |= laid_out({name: one for name, one in tensors.items() if name != "x"}, "transposed")
-    assert re.search(r"wgmma_f16_\d+<(0, 1|1, 0)>", text_of(op, tensors, "down"))
+    assert re.search(r"wgmma_f16_\d+<(0, 1|1, 0)>", text_of(op, tensors, "grouped_gemm"))
     assert_exact_across_seeds(op, tensors)
 
 
 def test_unaligned_operands_still_reach_the_matrix_units():
     op, tensors = pipelined("cooperative")
     tensors = {name: offset(tensor) for name, tensor in tensors.items()}
-    up = text_of(op, tensors, "up")
+    up = text_of(op, tensors, "gather_gemm")
     assert "wgmma_bf16" in up and "tma_load" not in up
     assert_exact(op, tensors)
 
 
 def test_lanes_that_meet_in_pairs_share_the_threads():
     spec = SMALL.replace(experts=256, top_k=8)
-    usual = schedule_in("stream", Definition(spec).shape(BF16), "h100")
-    tilings = {**usual.tilings, "scatter": Tiling(32, 128, 32, warps=8)}
+    usual = schedule_in("stream", spec, "h100")
+    tilings = {**usual.tilings, "scatter": TvmTiling(32, 128, 32, warps=8)}
     op = SIMULATED_TVM.compile(spec, schedule=replace(usual, tilings=tilings, chunk=4, fuse_logits=False))
     tensors = SIMULATED_TVM.inputs(op, 100)
     held = [int(size) for size in re.findall(r"_ptr\w*\[(\d+)\];", text_of(op, tensors, "scatter"))]
@@ -110,7 +108,8 @@ def test_lanes_that_meet_in_pairs_share_the_threads():
 
 
 def test_kernels_of_both_back_ends_mix_in_one_call():
-    schedule = schedule_in("stream", Definition(SMALL).shape(BF16), "h100").with_tiling("down", tvm=True)
+    schedule = schedule_in("stream", SMALL, "h100")
+    schedule = schedule.with_tilings({"grouped_gemm": schedule.of_kind("grouped_gemm").through(TvmTiling)})
     op = moec.compile(SMALL, "h100", simulate=True, schedule=replace(schedule, dependent=True))
     tensors = SIMULATED_TVM.inputs(op, TOKENS["stream"])
     assert [source.backend for source in plan_of(op, tensors).executable.sources][-3:] == ["triton", "tvm", "triton"]
@@ -155,8 +154,8 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     def planted(kernel, target):
         source, operands = source_of(kernel, target)
         text, count = re.subn(pattern, replacement, source.text)
-        assert count or kernel.name != "up"
-        return replace(source, text=text) if kernel.name == "up" else source, operands
+        assert count or kernel.name != "gather_gemm"
+        return replace(source, text=text) if kernel.name == "gather_gemm" else source, operands
 
     monkeypatch.setattr(executable, "source_of", planted)
     op, tensors = pipelined(name)
@@ -165,7 +164,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
         try:
             out = op(**tensors)
         except SimulationError as error:
-            assert "moec_up, block" in str(error) and (message or "") in str(error)
+            assert "moec_gather_gemm, block" in str(error) and (message or "") in str(error)
             return
         if not compare(op, tensors, out).passed:
             assert message is None
@@ -189,8 +188,9 @@ def test_other_programs_stay_on_triton_and_say_so(spec, dtype, entry, why):
 
 
 def test_a_tuned_choice_of_tvm_gives_way_where_it_cannot_be_built(monkeypatch):
-    monkeypatch.setattr(hopper_tvm, "can_build", lambda: False)
-    shape = Definition(SMALL).shape(BF16)
-    usual = schedule_in("stream", shape, "h100")
-    schedule, note = hopper_tvm.for_backend(usual.with_tiling("up", tvm=True), "auto", shape)
+    monkeypatch.setattr(tvm_space, "can_build", lambda: False)
+    usual = schedule_in("stream", SMALL, "h100")
+    schedule, note = tvm_space.for_backend(
+        usual.with_tilings({"scatter": usual.tilings["scatter"].through(TvmTiling)}), "auto", ""
+    )
     assert schedule == usual and "Triton builds every kernel" in note

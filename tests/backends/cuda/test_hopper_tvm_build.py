@@ -20,7 +20,7 @@ from moec.backends.cuda.tvm import build as nvrtc
 from moec.cli import main
 from moec.errors import TargetError
 from moec.ir.dtype import BF16, F32, I32
-from moec.ir.schedule import Tiling
+from moec.ir.schedule import GpuTiling
 from moec.ir.target import load_target
 from moec.ir.tile import Lane
 from moec.ir.warps import Fragment
@@ -63,39 +63,39 @@ def assert_specialised(binary):
 @pytest.mark.parametrize(("spec", "tokens"), PREFILL if EVERYTHING else PREFILL[:1])
 def test_prefill_compiles_to_a_specialised_pipeline(spec, tokens):
     binaries = {binary.name: binary for binary in planned(spec, tokens).executable.binaries()}
-    assert_specialised(binaries["moec_up"])
-    assert_specialised(binaries["moec_down"])
-    assert audit(binaries["moec_up"]).async_copies
+    assert_specialised(binaries["moec_gather_gemm"])
+    assert_specialised(binaries["moec_grouped_gemm"])
+    assert audit(binaries["moec_gather_gemm"]).async_copies
     assert not EVERYTHING or not any(audit(binary).spills or binary.log for binary in binaries.values())
 
 
 def test_pingpong_compiles_likewise():
-    schedule = planned().schedule.with_tiling("up", cols=64, stages=6, pingpong=True)
-    assert_specialised(build(source_of(planned(schedule=schedule), "up")))
+    schedule = planned().schedule.with_tiling("gather_gemm", cols=64, stages=6, pingpong=True)
+    assert_specialised(build(source_of(planned(schedule=schedule), "gather_gemm")))
 
 
 def test_the_assemblers_warning_of_a_stalled_product_is_kept():
-    source = source_of(planned(), "down")
+    source = source_of(planned(), "grouped_gemm")
     touched = source.text.replace("ptx::wgmma_commit();", "product_ptr[0] += 1.0f; ptx::wgmma_commit();")
     assert "is injected" in build(replace(source, text=touched)).log
 
 
 def test_a_kernel_that_would_wait_for_registers_for_ever_is_refused():
-    with pytest.raises(TargetError, match="moec_down has to start with 176 registers"):
-        build(replace(source_of(planned(), "down"), registers=176))
+    with pytest.raises(TargetError, match="moec_grouped_gemm has to start with 176 registers"):
+        build(replace(source_of(planned(), "grouped_gemm"), registers=176))
 
 
 def test_a_ring_that_cannot_fit_is_refused():
-    with pytest.raises(TargetError, match=r"moec_down needs \d+ bytes of shared memory"):
-        planned(schedule=planned().schedule.with_tiling("down", depth=256))
+    with pytest.raises(TargetError, match=r"moec_grouped_gemm needs \d+ bytes of shared memory"):
+        planned(schedule=planned().schedule.with_tiling("grouped_gemm", depth=256))
 
 
 @pytest.mark.parametrize(("depth", "transposed"), [(64, False), (32, False), (64, True)])
 def test_descriptors_and_swizzles_are_tritons_for_the_same_tiles(depth, transposed):
     usual = planned().schedule
-    schedule = replace(usual, tilings={**usual.tilings, "down": Tiling(128, 256, depth, 8, 3)})
+    schedule = usual.with_tilings({"grouped_gemm": GpuTiling(128, 256, depth, warps=8, stages=3)})
     ours, theirs = (
-        source_of(planned(backend=backend, schedule=schedule, transposed=transposed), "down")
+        source_of(planned(backend=backend, schedule=schedule, transposed=transposed), "grouped_gemm")
         for backend in ("tvm", "triton")
     )
     ptx = triton_build.lower(theirs)[2]
@@ -137,9 +137,9 @@ def test_launches_reach_the_driver(mock_cuda):
     executable, pointers = planned().executable, [0x7F00_0000_0000 + (slot << 32) for slot in range(6)]
     Launcher(executable.launches(30000)[0], executable.binaries(), 1)(pointers, 0x7001)
     launches = {launch.name: launch for launch in mock_cuda.launches()}
-    up = launches["moec_up"]
+    up = launches["moec_gather_gemm"]
     assert (up.grid, up.block, up.stream, up.device) == ([132, 1, 1], [384, 1, 1], 0x7001, 1)
-    assert up.shared == source_of(planned(), "up").shared <= H100.shared_bytes and pointers[0] in up.params
+    assert up.shared == source_of(planned(), "gather_gemm").shared <= H100.shared_bytes and pointers[0] in up.params
     sizes = (2048, 768, 2, 128), (4096, 768 * 4096, 1536 * 4096), (64, 128, 2, 1)
     assert EncodedMap(pointers[2], *sizes, (1, 1, 1, 1), (9, 0, 3, 2, 0), True) in up.params
     assert launches["moec_scan"].params[-1] == 30000

@@ -34,25 +34,25 @@ def built(name, target, tokens, phase=""):
     layouts = usual_layouts(definition.graph(entry), BF16)
     plan = definition.plan(entry, layouts, load_target(target), tokens, observe=levels.__setitem__)
     reports = {report.name.removeprefix("moec_"): report for report in plan.executable.report(tokens)}
-    return plan.schedule, {kernel.name: kernel for kernel in levels["fuse"].kernels}, reports
+    return plan.schedule, {kernel.name: kernel for kernel in levels["pack_launches"].kernels}, reports
 
 
 def audit(name, target, tokens, phase=""):
     schedule, _, reports = built(name, target, tokens, phase)
     where = f"{target}, {tokens} tokens, {phase}"
     assert [kernel for kernel, report in reports.items() if report.facts["spills"]] == [], where
-    products = ("up", "down", "outer") if phase == "backward" else ("up", "down")
+    products = ("gather_gemm", "grouped_gemm", "outer") if phase == "backward" else ("gather_gemm", "grouped_gemm")
     for stage in products if tokens >= 64 else ():
         facts = reports[stage].facts
         assert all(text.startswith("HGMMA") for text in facts["matrix_instructions"]), (where, stage)
         assert facts["matrix_instructions"] and facts["tma_loads"] and facts["pipelined"], (where, stage)
         if stage != "outer":
-            weight = "gate_up" if (stage == "up") != (phase == "backward") else "down"
+            weight = "gate_up" if (stage == "gather_gemm") != (phase == "backward") else "down"
             assert f" {weight}_map.load(" in reports[stage].files[".py"].decode(), (where, stage)
     if tokens == 32768:
         for stage in products:
-            halves = 2 if stage == "up" and phase != "backward" else 1
-            assert min(schedule.tilings[stage].rows, schedule.tilings[stage].cols * halves) >= 128, (where, stage)
+            halves = 2 if stage == "gather_gemm" and phase != "backward" else 1
+            assert min(schedule.of_kind(stage).rows, schedule.of_kind(stage).cols * halves) >= 128, (where, stage)
         idle = [kernel for kernel, report in reports.items() if report.blocks < BUSY_SMS and "sum" not in kernel]
         assert idle == [], where
     return reports
@@ -103,8 +103,8 @@ def test_decode_takes_three_launches_and_reads_each_weight_once(name):
             assert len(reports) <= 3, where
             assert not any(report.facts["spills"] for report in reports.values()), where
             loaded = 0
-            for stage in ("up", "down"):
-                facts, tiling = reports[stage].facts, schedule.tilings[stage]
+            for stage in ("gather_gemm", "grouped_gemm"):
+                facts, tiling = reports[stage].facts, schedule.of_kind(stage)
                 assert reports[stage].blocks >= BUSY_SMS, (where, stage)
                 nests = list(weight_loads(kernels[stage], tiling))
                 resident = min(
@@ -122,10 +122,13 @@ def test_decode_takes_three_launches_and_reads_each_weight_once(name):
 
 
 def test_the_cost_model_tells_the_targets_apart():
-    from moec.scheduling.hopper import outlines
+    from moec.scheduling.gpu_space import outlines
 
     pairs = (
-        [outlines(Definition(spec).shape(BF16), load_target(target), 1 << n)[0] for target in TARGETS]
+        [
+            outlines(Definition(spec).work(BF16, load_target(target)), load_target(target), 1 << n)[0]
+            for target in TARGETS
+        ]
         for n in reversed(range(14))
         for spec in list(SPECS.values())[:6]
     )

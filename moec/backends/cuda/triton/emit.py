@@ -12,6 +12,7 @@ from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F8, F32, DType
 from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, walk
 from moec.ir.kernel import Access, Store, identity
+from moec.ir.schedule import TritonTiling
 from moec.ir.target import Target
 from moec.ir.tile import Lane, lanes
 
@@ -82,7 +83,7 @@ def emit(kernel: t.TileKernel, target: Target, tf32: bool = False) -> tuple[Sour
     imports += "from triton.language.extra import libdevice\n" if "libdevice." in body else ""
     params = emitter.params.close(kernel)
     text = f"{imports}\n\n@triton.jit\ndef {name}({', '.join(param.name for param in params)}):\n{body}\n"
-    tiling = kernel.tiling
+    tiling = kernel.options(TritonTiling)
     # Left alone, the assembler may take more registers than the resident blocks can have. In a kernel of several
     # steps it may take too few, and spill for the sake of blocks that there is no work for.
     share = min(255, 65536 // (32 * tiling.warps * max(1, tiling.resident)) // 8 * 8)
@@ -130,7 +131,11 @@ class _Emitter:
                 case t.For():
                     # Triton serialises the products of a flattened loop that holds more than one.
                     single = sum(isinstance(node, t.Dot) for node in walk(*t.exprs(item.body))) == 1
-                    options = ", flatten=True" if item.persistent and self.kernel.tiling.flatten and single else ""
+                    options = (
+                        ", flatten=True"
+                        if item.persistent and self.kernel.options(TritonTiling).flatten and single
+                        else ""
+                    )
                     limits = ", ".join(self.text(limit, ()) for limit in (item.start, item.stop, item.step))
                     self.nested(f"for {item.var.name} in tl.range({limits}{options}):", item.body)
                 case t.Sync("barrier"):

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from moec.ir.expr import Expr, cast, is_call, rewrite, walk, where
 from moec.ir.kernel import Load, Program, Store
+from moec.ir.schedule import TritonTiling
 from moec.ir.tile import (
     BLOCK,
     Across,
@@ -23,6 +24,7 @@ from moec.ir.tile import (
     Statement,
     TileKernel,
     lanes,
+    map_kernels,
     operands,
 )
 
@@ -30,10 +32,7 @@ _NARROWEST = 16
 
 
 def slice_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
-    kernels = [
-        one if one.tiling.tvm else replace(one, body=_body(one.body, one.tiling.slices)) for one in program.kernels
-    ]
-    return replace(program, kernels=tuple(kernels))
+    return map_kernels(program, lambda kernel: _body(kernel.body, kernel.options(TritonTiling).slices))
 
 
 def _body(body: Body, slices: int) -> Body:

@@ -12,6 +12,7 @@ from itertools import groupby, product
 
 from moec.ir.expr import TRUE, Call, Const, Expr, is_call, terms, walk
 from moec.ir.kernel import Program, Store
+from moec.ir.schedule import TvmTiling
 from moec.ir.tile import (
     Across,
     Body,
@@ -110,9 +111,9 @@ def map_threads(program: Program[TileKernel]) -> Program[TileKernel]:
 
         roles = [item for item in kernel.body if isinstance(item, Role)]
         body = tuple(replace(role, body=mapped(role.body, role.threads // role.teams)) for role in roles)
-        return replace(kernel, body=body or mapped(kernel.body, kernel.tiling.warps << WARP_BITS))
+        return replace(kernel, body=body or mapped(kernel.body, kernel.options(TvmTiling).warps << WARP_BITS))
 
-    return replace(program, kernels=tuple(change(one) if one.tiling.tvm else one for one in program.kernels))
+    return replace(program, kernels=tuple(map(change, program.kernels)))
 
 
 _Layout = dict[Lane, list[int | None]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from moec.backends.cuda.tma import as_box
@@ -10,6 +9,7 @@ from moec.backends.cuda.tvm.map_threads import map_regions
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import ONE, ZERO, Expr, Var, cast, const, rewrite, substitute, terms, walk
 from moec.ir.kernel import Access, Buffer, Program, Store
+from moec.ir.schedule import TvmTiling
 from moec.ir.tile import (
     Across,
     Body,
@@ -24,6 +24,7 @@ from moec.ir.tile import (
     exprs,
     lanes,
     map_exprs,
+    map_kernels,
     map_stores,
     operands,
     statements,
@@ -41,11 +42,6 @@ from moec.ir.warps import (
 )
 
 _PLAIN_STEP_BYTES = 16
-
-
-def each_tvm(program: Program[TileKernel], change: Callable[[TileKernel], Body]) -> Program[TileKernel]:
-    kernels = (replace(kernel, body=change(kernel)) if kernel.tiling.tvm else kernel for kernel in program.kernels)
-    return replace(program, kernels=tuple(kernels))
 
 
 def dots_of(node: Expr) -> list[Dot]:
@@ -84,7 +80,7 @@ def place_products(program: Program[TileKernel]) -> Program[TileKernel]:
 
         return map_regions(kernel.body, region)
 
-    return each_tvm(program, change)
+    return map_kernels(program, change)
 
 
 def _producer_computes(values: list[Expr], written: set[Buffer]) -> bool:
@@ -165,6 +161,6 @@ def stage_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
                     return (Store(box.replace(window=replace(box.window, box=piece)), store.value),)
             return (store,)
 
-        return map_stores(kernel.body, staged) if kernel.tiling.box_store else kernel.body
+        return map_stores(kernel.body, staged) if kernel.options(TvmTiling).box_store else kernel.body
 
-    return each_tvm(program, change)
+    return map_kernels(program, change)

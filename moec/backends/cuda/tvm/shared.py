@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from moec.errors import TargetError
 from moec.ir.expr import walk
 from moec.ir.kernel import Store
+from moec.ir.schedule import TvmTiling
 from moec.ir.tile import Across, Box, TileKernel, exprs, lanes, statements
 from moec.ir.warps import SWIZZLE_BYTES, SWIZZLE_PERIOD, WARP_BITS, WARP_ROWS, Fill, Mapped, Role, extent
 
@@ -38,7 +39,7 @@ class SharedPlan:
 def plan_shared(kernel: TileKernel, limit: int) -> SharedPlan:
     items = list(statements(kernel.body))
     roles = [item for item in items if isinstance(item, Role)]
-    threads = sum(role.threads for role in roles) or kernel.tiling.warps << WARP_BITS
+    threads = sum(role.threads for role in roles) or kernel.options(TvmTiling).warps << WARP_BITS
     teams = roles[-1].teams if roles else 1
     exchange = max((_exchange_bytes(item) for item in items if isinstance(item, Mapped)), default=0)
     ends = [tile.offset + tile.size for item in items if isinstance(item, Fill) for tile, _, _ in item.copies]

@@ -8,10 +8,11 @@ from functools import partial
 from itertools import count, takewhile
 
 from moec.backends.cuda.tvm.map_threads import COPY_BYTES, Alignments
-from moec.backends.cuda.tvm.place_products import dots_of, each_tvm, sides_of, tile_of
+from moec.backends.cuda.tvm.place_products import dots_of, sides_of, tile_of
 from moec.ir.dtype import F32
 from moec.ir.expr import TRUE, Const, Expr, Var, cdiv, const, maximum, rewrite, walk
 from moec.ir.kernel import Program, Store
+from moec.ir.schedule import TvmTiling
 from moec.ir.tile import (
     Body,
     Box,
@@ -26,6 +27,7 @@ from moec.ir.tile import (
     TileKernel,
     exprs,
     lanes,
+    map_kernels,
     statements,
 )
 from moec.ir.warps import GROUP_THREADS, SWIZZLE_PERIOD, Fill, Fragment, Multiply, Role, Tile, Turns
@@ -37,14 +39,14 @@ _PRODUCER_REGISTERS = {False: 40, True: 56}  # by whether its threads copy
 def specialise_warps(program: Program[TileKernel]) -> Program[TileKernel]:
     def change(kernel: TileKernel) -> Body:
         producer, consumer = _Splitter(kernel).split(kernel.body, {}, ())
-        threads = GROUP_THREADS * (2 if kernel.tiling.warps > 4 else 1)
+        threads = GROUP_THREADS * (2 if kernel.options(TvmTiling).warps > 4 else 1)
         roles = (
             Role(TRUE, producer, "producer", 0, GROUP_THREADS),
             Role(TRUE, consumer, "consumer", GROUP_THREADS, threads),
         )
         return roles if producer else kernel.body
 
-    return each_tvm(program, change)
+    return map_kernels(program, change)
 
 
 class _Splitter:
@@ -136,11 +138,11 @@ def alternate_tiles(program: Program[TileKernel]) -> Program[TileKernel]:
         if not (isinstance(consumer, Role) and consumer.threads > GROUP_THREADS):
             return kernel.body
         loops = tuple(filter(None, map(turns, consumer.body)))
-        if kernel.tiling.pingpong and len(loops) == len(consumer.body):
+        if kernel.options(TvmTiling).pingpong and len(loops) == len(consumer.body):
             return kernel.body[0], replace(consumer, body=loops, teams=2)
-        return kernel.body[0], replace(consumer, lead=kernel.tiling.stagger)
+        return kernel.body[0], replace(consumer, lead=kernel.options(TvmTiling).stagger)
 
-    return each_tvm(program, change)
+    return map_kernels(program, change)
 
 
 def resident_blocks(kernel: TileKernel) -> int:
@@ -169,4 +171,4 @@ def share_registers(program: Program[TileKernel]) -> Program[TileKernel]:
             (replace(producer, registers=few), replace(consumer, registers=many)) if few < even < many else kernel.body
         )
 
-    return each_tvm(program, change)
+    return map_kernels(program, change)
