@@ -26,6 +26,7 @@ ENTRIES = {
     "experts": ("y",),
     "grouped": ("y",),
 }
+OPTIONAL = frozenset(("ids", "residual", "router_logits"))
 _PAST_TABLE = 2**30  # stands for the expert of a token that the hash table has no row for
 
 
@@ -34,16 +35,22 @@ def with_slots(slots: int) -> str:
     return f"experts_with_{slots}_slots"
 
 
-def split_slots(entry: str) -> tuple[str, int | None]:
-    """The key of `ENTRIES` that an entry point is a form of, and its count of slots if it names one."""
-    found = re.fullmatch(r"experts_with_(\d+)_slots", entry)
-    return ("experts", int(found[1])) if found else (entry, None)
+def on_experts(entry: str, held: int) -> str:
+    """An entry point for a caller that holds this many of the experts, and says which in `expert_map`."""
+    return f"{entry}_on_{held}_experts"
+
+
+def split_entry(entry: str) -> tuple[str, int | None, int | None]:
+    """The key of `ENTRIES` that an entry point is a form of, and the counts of slots and experts that it names."""
+    found = re.fullmatch(r"(.*?)(?:_with_(\d+)_slots)?(?:_on_(\d+)_experts)?", entry)
+    assert found
+    return found[1], int(found[2]) if found[2] else None, int(found[3]) if found[3] else None
 
 
 def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) -> Graph:
-    """The graph of one of `ENTRIES`. `given` holds the optional inputs that the caller passes: `ids`, `residual`."""
-    entry, slots = split_slots(entry)
-    layer = _Layer(spec, slots or spec.top_k)
+    """The graph of one of `ENTRIES`. `given` holds those of the `OPTIONAL` inputs that the caller passes."""
+    entry, slots, held = split_entry(entry)
+    layer = _Layer(spec, slots or spec.top_k, held)
     values: dict[str, Op] = {}
     if entry == "experts":
         ids: Op = tensor("ids", TOKEN, layer.slot, element=Element.index)
@@ -52,7 +59,8 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) 
         counts = tensor("counts", Dim("expert", spec.experts), element=Element.index)
         parts = layer.routed(g.Expand((counts,), name="owner"), None)
     else:
-        logits, scores, ids, gates = layer.route("ids" in given)
+        logits = layer.logits("router_logits" in given)
+        scores, ids, gates = layer.route(logits, "ids" in given)
         chosen = elementwise(lambda e: e, ids, element=Element.index) if isinstance(ids, g.Input) else ids
         values = {"chosen": chosen, "gates": gates, "logits": logits, "scores": scores}
         parts = layer.routed(ids, gates) + layer.shared()
@@ -63,20 +71,26 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) 
 
 
 class _Layer:
-    def __init__(self, spec: LayerSpec, slots: int) -> None:
-        self.spec = spec
+    def __init__(self, spec: LayerSpec, slots: int, held: int | None) -> None:
+        self.spec, self.held = spec, held
         self.hidden, self.slot = Dim("hidden", spec.hidden), Dim("slot", slots)
         self.x = tensor("x", TOKEN, self.hidden)
 
-    def route(self, replayed: bool) -> tuple[Op, Op, Op, Op]:
+    def logits(self, given: bool) -> Op:
         spec = self.spec
         choice = Dim("choice", spec.choices)
+        if given:
+            return elementwise(lambda logit: logit, tensor("router_logits", TOKEN, choice, element=Element.f32))
         x = tensor("router_input", TOKEN, self.hidden) if spec.router_input else self.x
         logits: Op = g.Router((x, tensor("router", choice, self.hidden, element=Element.f32)), name="product")
         if spec.router_bias:
             logits = elementwise(
                 Expr.__add__, logits, tensor("router_bias", choice, element=Element.f32), name="biased"
             )
+        return logits
+
+    def route(self, logits: Op, replayed: bool) -> tuple[Op, Op, Op]:
+        spec, choice = self.spec, logits.dims[1]
         scores = self.scores(logits)
         ids: Op
         listed = None
@@ -114,7 +128,7 @@ class _Layer:
             gates = elementwise(Expr.__mul__, gates, factors, name="scaled")
         if listed:
             gates = elementwise(lambda p, e: where(equal(e, _PAST_TABLE), math.nan, p), gates, listed, name="known")
-        return logits, scores, ids, elementwise(lambda gate: gate * spec.scale, gates, name="gates")
+        return scores, ids, elementwise(lambda gate: gate * spec.scale, gates, name="gates")
 
     def scores(self, logits: Op) -> Op:
         if self.spec.score != "softmax":
@@ -125,8 +139,12 @@ class _Layer:
 
     def routed(self, ids: Op, gates: Op | None) -> list[Op]:
         spec, hidden = self.spec, self.hidden
-        expert, inner = Dim("expert", spec.experts), Dim("inner", spec.intermediate)
-        order = g.Sort((ids,), spec.experts, name="order")
+        expert, inner = Dim("expert", self.held or spec.experts), Dim("inner", spec.intermediate)
+        if self.held:
+            places = tensor("expert_map", Dim("mapped", spec.experts), element=Element.index)
+            order = g.Sort((g.Take((places, ids), "mapped", name="local"),), self.held, spec.choices, name="order")
+        else:
+            order = g.Sort((ids,), spec.experts, name="order")
         on_input = gates if spec.weight_on == "input" else None
 
         def project(rows: Op, name: str, out: Dim, scale: Op | None = None) -> Op:

@@ -11,7 +11,7 @@ from torch import Tensor
 from moec import torch_private
 from moec.backends.base import executable_type
 from moec.errors import InputError
-from moec.frontend.from_spec import ENTRIES, with_slots
+from moec.frontend.from_spec import ENTRIES, on_experts, with_slots
 from moec.ir.graph import MAX_TOP_K, Graph
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
@@ -21,7 +21,7 @@ from moec.runtime.definition import Definition
 from moec.spec import LayerSpec
 
 # Autocast leaves these and all scales as they are: the kernels read them in fp32, and no matrix unit does.
-_NEVER_CAST = frozenset(("selection_bias", "router_bias", "gates", "residual"))
+_NEVER_CAST = frozenset(("selection_bias", "router_bias", "router_logits", "gates", "residual"))
 
 
 class CompiledLayer:
@@ -71,7 +71,18 @@ class CompiledLayer:
         return ops.apply(*self.arguments(entry, given), self._training, self._results[entry])
 
     def entry(self, name: str, given: Mapping[str, Any]) -> str:
-        """The entry point that a call takes. `experts` has one for each count of slots."""
+        """The entry point that a call takes. There is one for each count of slots, and of experts held."""
+        name = self._with_slots(name, given)
+        if given.get("expert_map") is None or not isinstance(spec := self.definition.layer, LayerSpec):
+            return name
+        if name == "grouped":
+            raise InputError("`grouped` takes rows that are sorted already, and so no `expert_map`")
+        down = given.get("down")
+        if not isinstance(down, Tensor) or down.dim() != 3 or not 1 <= down.shape[0] <= spec.experts:
+            raise InputError(f"`expert_map` needs `down` of shape [experts held, H, I], with 1 to {spec.experts} held")
+        return on_experts(name, int(down.shape[0]))
+
+    def _with_slots(self, name: str, given: Mapping[str, Any]) -> str:
         if name != "experts" or not isinstance(ids := given.get("ids"), Tensor) or not ids.dim():
             return name
         if ids.shape[-1] == self._top_k:

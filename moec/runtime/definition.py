@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from moec.backends.base import Executable, executable_type
 from moec.errors import InputError
-from moec.frontend.from_spec import build, split_slots
+from moec.frontend.from_spec import OPTIONAL, build, split_entry
 from moec.ir.dtype import DType
 from moec.ir.formats import activation_group
 from moec.ir.graph import ROW, Graph, GroupedGemm, GroupedOuter, Linear, Outer, Permute
@@ -81,7 +81,7 @@ class Definition:
         if isinstance(self.layer, LayerSpec):
             scales = frozenset(name for name in (self.layer.scales if given is None else given) if name in _SCALES)
             spec = _as_called(self.layer, scales, device == "cuda")
-            return phase_graph(_built(spec, parsed.name, frozenset(given or ()) & {"ids", "residual"}), parsed)
+            return phase_graph(_built(spec, parsed.name, frozenset(given or ()) & OPTIONAL), parsed)
         if parsed.name != "forward":
             raise InputError(f"`{parsed.name}` needs an op compiled from a LayerSpec; a graph has just its own results")
         return phase_graph(self.layer, parsed)
@@ -171,7 +171,7 @@ class Definition:
 
 def _whole(entry: Entry) -> str:
     """The entry point that stands for the whole layer."""
-    return entry.name if entry.name == "grouped" or split_slots(entry.name)[1] else "forward"
+    return entry.name if entry.name == "grouped" or any(split_entry(entry.name)[1:]) else "forward"
 
 
 def _packing(entry: Entry, layouts: Layouts | None) -> Layouts | None:
