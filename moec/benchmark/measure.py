@@ -198,8 +198,7 @@ class Benchmark:
         return set() if peer.name == MOEC else packed - set(peer.keeps(spec))
 
     def _graph(self, scope: str, fp8_products: bool = True) -> Graph:
-        device = self.target.device if fp8_products else "cpu"
-        return self.op.definition.graph("forward" if scope == "layer" else scope, device=device)
+        return self.op.definition.graph("forward" if scope == "layer" else scope, fp8=fp8_products and self.target.fp8)
 
     def _route(self, call: Call) -> tuple[Tensor, ...]:
         return tuple(self.op._run("route", {key: call[key] for key in self.op.definition.graph("route").inputs}))
@@ -248,7 +247,7 @@ class Benchmark:
             work={scope: count_work(spec, scope, ids, dtype.itemsize, phase) for scope in calls},
             rows=rows,
             phase=phase,
-            formats=definition.formats(self.target.device),
+            formats=definition.formats(self.target),
         )
 
 

@@ -55,7 +55,7 @@ def check(
         if obstacle := common.obstacle(Definition(given), model, max(counts), device, simulate, backward):
             raise InputError(f"at {max(counts)} tokens, even a shrunk layer {obstacle}")
     op = compile(given, chosen.name, backend, simulate)
-    formats = op.definition.formats(chosen.device)
+    formats = op.definition.formats(chosen)
     if not as_json:
         place = "simulated on the CPU" if simulate else f"run on {device}"
         print(f"{spec} for {chosen.name}, {place}: {common.precision(model, formats)}")

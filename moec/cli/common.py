@@ -35,7 +35,7 @@ Layer = Annotated[
     int | None, typer.Option("--layer", metavar="N", help="Which of a model's layers; by default, its ordinary kind.")
 ]
 TargetName = Annotated[
-    str, typer.Option("--target", metavar="NAME", help="h100, h200 or cpu; auto suits this machine.")
+    str, typer.Option("--target", metavar="NAME", help="cpu, or a GPU such as h100 or a100; auto suits this machine.")
 ]
 Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help="triton or tvm; auto is the target's own.")]
 Tokens = Annotated[int, typer.Option("--tokens", metavar="N", min=1, max=MAX_TOKENS, help="Tokens in a call.")]
@@ -135,8 +135,8 @@ def load_dtype(name: str) -> DType:
     return DType[full]
 
 
-def local_gpu() -> Target | None:
-    """The target of this machine's current GPU, if it has one that moec serves."""
+def local_gpu(name: str = "auto") -> Target | None:
+    """The target of this machine's current GPU, if it has one that the named target serves."""
     from moec.backends.cuda.libcuda import driver_release
 
     if "torch" not in sys.modules and driver_release() is None:
@@ -147,7 +147,7 @@ def local_gpu() -> Target | None:
     from moec.runtime.devices import resolve_target
 
     try:
-        return resolve_target("auto", torch.device("cuda"), False) if torch.cuda.is_available() else None
+        return resolve_target(name, torch.device("cuda"), False) if torch.cuda.is_available() else None
     except TargetError:
         return None
 
@@ -161,7 +161,7 @@ def where(name: str, backend: str) -> tuple[Target, bool]:
 
     if name != "auto":
         target = load_target(name)
-        if target.device != "cpu" and local_gpu() is None:
+        if target.device != "cpu" and local_gpu(name) is None:
             return target, True
         return resolve_target(name, torch.device(target.device), False), False
     if gpu := local_gpu():

@@ -96,7 +96,7 @@ def compile(
         "target": chosen.name,
         "backend": chosen.backend if backend == "auto" else backend,
         "dtype": model.name,
-        "formats": definition.formats(chosen.device),
+        "formats": definition.formats(chosen),
         "tokens": tokens,
         "backward": backward,
         "bucket": most,

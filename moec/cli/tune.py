@@ -45,7 +45,7 @@ def tune(
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     import moec
-    from moec.runtime.devices import default_device
+    from moec.runtime.devices import default_device, resolve_target
 
     op, start = moec.compile(source, target, backend, simulate), time.monotonic()
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
@@ -63,7 +63,7 @@ def tune(
         options: dict[str, Any] = {"budget": budget, "routing": _routing(routing), "fresh": fresh, "progress": show}
         results = moec.tune(op, tokens or None, dtype=model.to_torch(), backward=backward, **options)
     rows = [_row(result, simulate) for result in results]
-    formats = op.definition.formats("cuda" if simulate else default_device(None, target, False).type)
+    formats = op.definition.formats(resolve_target(target, default_device(None, target, simulate), simulate))
     if as_json:
         common.print_json({"file": str(results[0].file), "simulated": simulate, "formats": formats, "buckets": rows})
         return

@@ -17,14 +17,22 @@ class Target:
     backend: str  # the default one
     keeps_packed: bool = False  # packed weights reach the back end whole, and not as their decoding expression
     model: str = ""  # the device that measured schedules have to name
-    devices: tuple[str, ...] = ()  # `auto` picks this target for a GPU whose name holds one of these
+    devices: tuple[str, ...] = ()  # among targets of one capability, `auto` picks this for a name that holds one
     capability: tuple[int, ...] = ()
+    matrix: str = ""  # its tensor cores' instruction: mma, wgmma or tcgen05
     tma: bool = False  # it has the Tensor Memory Accelerator
+    fp8: bool = False  # it converts and multiplies FP8
     processors: int = 1
+    processor_threads: int = 0  # the most that are resident on one
     shared_bytes: int = 0  # the most that one block can have
     cache_bytes: int = 0  # last level
     bandwidth: float = 0.0  # bytes a second, in a large copy
     flops: float = 0.0  # a second, in a large bf16 product
+
+    @property
+    def launches_early(self) -> bool:
+        """Whether a kernel can start while the one before it drains."""
+        return self.capability >= (9, 0)
 
 
 def data_folder(name: str) -> Path:

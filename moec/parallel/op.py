@@ -64,9 +64,9 @@ class Program:
 
 
 @lru_cache(256)
-def program(text: str, entry: str, given: frozenset[str], device: str, ranks: int, held: int, fixed: bool) -> Program:
+def program(text: str, entry: str, given: frozenset[str], fp8: bool, ranks: int, held: int, fixed: bool) -> Program:
     definition = decode(text)
-    graph = shard(definition.graph(entry, given, device), ranks)
+    graph = shard(definition.graph(entry, given, fp8=fp8), ranks)
     parts = cut(graph, max(held, 1), everyone=fixed)  # a rank with no experts never runs that part
     at_home = (parts.before, parts.beside, parts.after)
     before, beside, after = (Part(definition, one) if one else None for one in at_home)
@@ -85,7 +85,7 @@ class Call:
         self.shapes = layer.checked(signature, tensors)
         entry, *keywords = signature.split()
         named = dict(zip(keywords, tensors, strict=True))
-        where = layer.target.device, sharding.placement.ranks, len(sharding.held)
+        where = layer.target.fp8, sharding.placement.ranks, len(sharding.held)
         self.program = program(text, entry, frozenset(named), *where, layer.max_tokens is not None)
         self.values, self.learns = named, False
         for name, tensor in named.items():

@@ -15,6 +15,7 @@ from moec.ir.formats import FORMATS, FP8_MAX, Format
 from moec.ir.interpret import interpret, top_k
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer
+from moec.runtime.devices import resolve_target
 from moec.runtime.entry import derivative
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -47,8 +48,9 @@ def tolerances(graph: g.Graph, dtype: torch.dtype) -> tuple[float, float]:
 
 def called_graph(op: CompiledLayer, entry: str, tensors: Mapping[str, Tensor]) -> g.Graph:
     """The graph that a call with these tensors runs."""
-    device = "cuda" if op.definition.simulate else next(iter(tensors.values())).device.type
-    return op.definition.graph(op.entry(entry, tensors), tensors, device)
+    asked, device = op.definition, next(iter(tensors.values())).device
+    fp8 = (asked.simulate or device.type == "cuda") and resolve_target(asked.target, device, asked.simulate).fp8
+    return asked.graph(op.entry(entry, tensors), tensors, fp8=fp8)
 
 
 def random_inputs(

@@ -72,15 +72,15 @@ class Definition:
         options = [self.recompute, self.batch_invariant, self.bundle, self.strided]
         return json.dumps([layer, self.target, self.backend, self.simulate, schedule, *options], separators=(",", ":"))
 
-    def graph(self, entry: str = "forward", given: Collection[str] | None = None, device: str = "cuda") -> Graph:
+    def graph(self, entry: str = "forward", given: Collection[str] | None = None, *, fp8: bool = True) -> Graph:
         """`entry` is an `Entry`, as text. `given` holds the call's keywords; by default, weights are as the spec says.
 
-        `device` is the target's, since only a GPU has FP8 products.
+        `fp8` is the target's: one with no FP8 products runs FP8 weights weight-only.
         """
         parsed = Entry.parse(entry)
         if isinstance(self.layer, LayerSpec):
             scales = frozenset(name for name in (self.layer.scales if given is None else given) if name in _SCALES)
-            spec = _as_called(self.layer, scales, device == "cuda")
+            spec = _as_called(self.layer, scales, fp8)
             return phase_graph(_built(spec, parsed.name, frozenset(given or ()) & OPTIONAL), parsed)
         if parsed.name != "forward":
             raise InputError(f"`{parsed.name}` needs an op compiled from a LayerSpec; a graph has just its own results")
@@ -89,7 +89,7 @@ class Definition:
     def work(self, dtype: DType, target: Target, entry: str = "forward", layouts: Layouts | None = None) -> Work:
         """What is scheduled for an entry point: the whole layer, so that `route` rounds its logits the same way."""
         parsed = Entry.parse(entry)
-        graph = self.graph(_whole(parsed), _packing(parsed, layouts), target.device)
+        graph = self.graph(_whole(parsed), _packing(parsed, layouts), fp8=target.fp8)
         if parsed.phase == "backward":
             graph = in_fixed_order(phase_graph(graph, Entry.parse(full_backward(graph, dtype))), graph)
         problems = [
@@ -118,9 +118,9 @@ class Definition:
         shape = Shape.of(self.graph(_whole(parsed), given), dtype)
         return replace(shape, backward=True, fp8_products=False) if parsed.phase == "backward" else shape
 
-    def formats(self, device: str) -> str:
+    def formats(self, target: Target) -> str:
         """The packed weights and their products, in words; empty if nothing is packed."""
-        shape = Shape.of(self.graph(device=device), DType.bfloat16)
+        shape = Shape.of(self.graph(fp8=target.fp8), DType.bfloat16)
         if not shape.packed:
             return ""
         routed, shared = (name.replace("model", "unpacked") for name in (shape.weights, shape.shared_weights))
@@ -136,23 +136,24 @@ class Definition:
         tf32: bool = False,
         observe: Observer | None = None,
     ) -> Plan:
-        graph, parsed = self.graph(entry, layouts, target.device), Entry.parse(entry)
+        graph, parsed = self.graph(entry, layouts, fp8=target.fp8), Entry.parse(entry)
         assert graph.lead is not None
         dtype = layouts[graph.lead.name].dtype
         typical = min(max_tokens, INVARIANT_TOKENS[target.device]) if self.batch_invariant else max_tokens
         schedule, origin = self.best_schedule(dtype, target, typical, entry, layouts)
         if parsed.phase in ("save", "redo", "backward") or _needs_order(graph):
             schedule = for_training(schedule, self.work(dtype, target, entry, layouts), target, typical)
-        whole = self.graph(parsed.name, layouts, target.device)
+        whole = self.graph(parsed.name, layouts, fp8=target.fp8)
         graph = in_fixed_order(graph, whole) if parsed.wanted else graph
         fusion = _fused(graph, schedule.sorts, target, dtype, layouts)
         schedule = complete(schedule, fusion.problems, target, typical)
         if target.device == "cuda":
-            why_not = tvm_space.triton_only(fusion.problems, training=bool(parsed.phase))
+            why_not = tvm_space.triton_only(fusion.problems, target, training=bool(parsed.phase))
             if self.backend == "tvm" and not (self.schedule or why_not):
                 schedule = tvm_space.retiled(schedule, fusion.problems, target, typical)
             schedule, note = tvm_space.for_backend(schedule, self.backend, why_not)
             origin += note
+            schedule = replace(schedule, dependent=schedule.dependent and target.launches_early)
         inputs, keywords = views(graph, layouts, max_tokens)
         outputs = gradient_storage(whole, parsed)
         lowered = run_passes(

@@ -32,14 +32,26 @@ def resolve_target(name: str, device: torch.device, simulate: bool) -> Target:
     if device.type != "cuda":
         # What is fastest on a CPU depends on its model and on how many threads run.
         return replace(fitting[0], model=f"{_processor()}, {torch.get_num_threads()} threads")
+    return _for_gpu(fitting, device)
+
+
+def _for_gpu(candidates: list[Target], device: torch.device) -> Target:
+    """The nearest target of the GPU's generation, with the GPU's own facts."""
     model, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-    fitting = [target for target in fitting if target.capability == capability]
+    fitting = [one for one in candidates if one.capability[0] == capability[0] and one.capability <= capability]
     if not fitting:
-        found = f"{model} has compute capability {capability[0]}.{capability[1]}"
-        raise TargetError(f"{found}; moec's GPU kernels are for Hopper (9.0), such as H100 and H200")
-    # Every Hopper GPU runs the same code, so one that no target names takes the first.
-    target = next((target for target in fitting if any(part in model for part in target.devices)), fitting[0])
-    return replace(target, model=model, processors=torch.cuda.get_device_properties(device).multi_processor_count)
+        served = ", ".join("{} ({}.{})".format(one.name, *one.capability) for one in candidates)
+        raise TargetError(f"{model} has compute capability {capability[0]}.{capability[1]}; the choice is {served}")
+    target = max(fitting, key=lambda one: (one.capability, any(part in model for part in one.devices)))
+    facts = torch.cuda.get_device_properties(device)
+    return replace(
+        target,
+        model=model,
+        capability=capability,
+        processors=facts.multi_processor_count,
+        processor_threads=facts.max_threads_per_multi_processor,
+        shared_bytes=facts.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+    )
 
 
 def default_device(device: torch.device | str | None, target: str, simulate: bool) -> torch.device:
@@ -49,7 +61,7 @@ def default_device(device: torch.device | str | None, target: str, simulate: boo
         device = "cpu" if simulate else found if target == "auto" else load_target(target).device
     device = torch.device(device)
     if device.type == "cuda" and not torch.cuda.is_available():
-        raise TargetError("this needs a Hopper GPU, and torch sees none; the target cpu runs here")
+        raise TargetError("this needs an NVIDIA GPU, and torch sees none; the target cpu runs here")
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from moec.backends.cuda.program import GpuProgram
 from moec.bundles import bundle
 from moec.bundles.bundle import Bundle, Layouts, Variant
 from moec.errors import BundleError
@@ -41,7 +42,7 @@ def find(asked: Definition, target: Target, entry: str, layouts: Layouts, tf32: 
     if asked.bundle:
         own = _named(*asked.bundle)
         if not _serves(own, asked, target):
-            raise BundleError(f"the bundle {own.folder} holds another layer's kernels")
+            raise BundleError(f"the bundle {own.folder} holds kernels for another layer, or for another GPU than this")
         return _variant(own, entry, layouts, tf32, tokens)
     wanted = entry, layouts, tf32, tokens
     variants = (variant for held in _serving(asked, target) for variant in held.variants)
@@ -71,9 +72,10 @@ def _serving(asked: Definition, target: Target) -> list[Bundle]:
 def _serves(held: Bundle, asked: Definition, target: Target) -> bool:
     """Whether these are kernels of that layer, with the same options, for that kind of device."""
     definition = decode(held.definition)
-    own = load_target(definition.target)
-    same = replace(settled(asked, target), target=own.name).encode() == definition.encode()
-    return same and (own.device, own.capability) == (target.device, target.capability)
+    same = replace(settled(asked, target), target=definition.target).encode() == definition.encode()
+    program = held.variants[0].executable
+    built_for = divmod(program.steps[0].source.capability, 10) if isinstance(program, GpuProgram) else ()
+    return same and built_for == target.capability
 
 
 def _variant(held: Bundle, entry: str, layouts: Layouts, tf32: bool, tokens: int) -> Variant:

@@ -16,7 +16,8 @@ from moec.scheduling.job import Job, Structure
 
 NEVER = float("inf")  # the tiling would spill, or not fit
 CLOCK = 1.7e9
-REGISTERS, THREADS, BLOCKS = 65536, 2048, 32  # of one SM
+REGISTERS, BLOCKS = 65536, 32  # of one SM
+_MMA_SUMS = 64  # for each thread; more leave no registers for the operands
 
 # Estimates, in microseconds unless the name says otherwise.
 FIT = {
@@ -109,7 +110,7 @@ def _resident(job: Job, tiling: TritonTiling, registers: float, shared: float = 
         return 0
     fits = min(
         BLOCKS,
-        THREADS // threads,
+        job.target.processor_threads // threads,
         int(REGISTERS / (threads * registers)),
         int(job.target.shared_bytes / (shared + 1024)),
     )
@@ -274,9 +275,13 @@ def _multiplied(
         room = max(room, (tiling.rows + 256) * 128)
     staging = piece * size * min(outputs, 3) if tiling.box_store else min(piece * size, 32768)
     decoded = width * tiling.depth * bool(kind.decoded)
-    ring = room * tiling.stages + decoded
+    # mma takes its operands from registers, which hold a step in place of one buffer.
+    synchronous = target.matrix == "mma"
+    ring = room * (tiling.stages - synchronous) + decoded
     shared = ring + staging if tiling.flatten else max(ring, staging)
     registers = 40 + (tiling.rows * width + piece * (max(0, outputs - 1) + kind.fp8) + decoded * 0.9) / threads
+    if synchronous and tiling.rows * width > _MMA_SUMS * threads:
+        return NEVER
     # An epilogue near the limit spills for some activations, so only measurement may choose it.
     risk = FIT["risk_factor"] if registers > 240 or (outputs > 1 and tiling.resident) else 1
     resident = _resident(job, tiling, min(registers, 240) if registers < 300 else registers, shared + 64)

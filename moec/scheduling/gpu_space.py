@@ -43,7 +43,8 @@ def outlines(work: Work, target: Target, tokens: int) -> list[Schedule]:
     experts.pop((first.family, first.height), None)
     routings = [one for one in others if (one.family, one.height) == (first.family, first.height)][:4]
     rest = [schedule(one) for one in others if one in (*experts.values(), *routings) and totals[one] < NEVER]
-    return [schedule(first), replace(schedule(first), dependent=True), *rest]
+    early = [replace(schedule(first), dependent=True)] if target.launches_early else []
+    return [schedule(first), *early, *rest]
 
 
 def tilings(problem: Problem, schedule: Schedule, target: Target, tokens: int) -> list[Tiling]:
@@ -81,9 +82,16 @@ def _heights(load: float, dtype: DType) -> list[tuple[str, int]]:
 
 @lru_cache(4096)
 def _ranked(job: Job, structure: Structure) -> list[tuple[float, TritonTiling]]:
-    space = dict.fromkeys(_SPACES[job.problem.kind](job, structure))
+    space = dict.fromkeys(_within(job.target, one) for one in _SPACES[job.problem.kind](job, structure))
     timed = [(seconds(job, structure, tiling), tiling) for tiling in space]
     return sorted((pair for pair in timed if pair[0] < NEVER), key=lambda pair: pair[0])
+
+
+def _within(target: Target, tiling: TritonTiling) -> TritonTiling:
+    """The nearest tiling that a target takes. Without wgmma, a flattened loop only costs registers."""
+    if target.matrix == "mma" and tiling.flatten:
+        tiling = replace(tiling, flatten=False)
+    return replace(tiling, box_store=False) if tiling.box_store and not target.tma else tiling
 
 
 def _sizes(least: int, most: int, extent: int) -> list[int]:

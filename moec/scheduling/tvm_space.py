@@ -17,8 +17,10 @@ from moec.scheduling import gpu_space
 _SCATTER_POINTS = 2048  # for each warp
 
 
-def triton_only(problems: Sequence[Problem], training: bool = False) -> str:
+def triton_only(problems: Sequence[Problem], target: Target, training: bool = False) -> str:
     """What makes a program one that TVM does not build, if anything does."""
+    if target.matrix != "wgmma":
+        return target.name
     if training:
         return "training"
     if any(problem.packed for problem in problems):
@@ -41,7 +43,7 @@ def for_backend(schedule: Schedule, backend: str, why_not: str) -> tuple[Schedul
 def retiled(schedule: Schedule, problems: Sequence[Problem], target: Target, tokens: int) -> Schedule:
     """A schedule that was chosen for Triton, with tilings that suit TVM."""
     best = {}
-    for problem in () if triton_only(problems) else problems:
+    for problem in () if triton_only(problems, target) else problems:
         current = schedule.tiling(problem)
         if problem.kind in (Kind.router, Kind.scatter, Kind.gemm, *GROUPED_KINDS) and current.backend != "tvm":
             ranked = [current, *gpu_space.tilings(problem, schedule, target, tokens)]
@@ -71,7 +73,7 @@ def candidates(
     ranked: list[Tiling], problem: Problem, schedule: Schedule, target: Target, backend: str, leads: bool
 ) -> list[Tiling]:
     """What the tuner tries, given Triton's ranking. Only a problem that `leads` a launch chooses its back end."""
-    if backend == "triton" or (backend == "auto" and not (leads and can_build())):
+    if backend == "triton" or target.matrix != "wgmma" or (backend == "auto" and not (leads and can_build())):
         return ranked
     own = tilings(ranked, problem, schedule, target)
     return list(own) if backend == "tvm" else [one for one in chain(*zip_longest(ranked, own)) if one]

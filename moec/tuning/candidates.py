@@ -52,7 +52,7 @@ class Candidate:
 
 def build(definition: str, entry: str, dtype: DType, target: Target, tokens: int) -> Candidate:
     asked = decode(definition)
-    plan = asked.plan(entry, usual_layouts(asked.graph(entry, device=target.device), dtype), target, tokens)
+    plan = asked.plan(entry, usual_layouts(asked.graph(entry, fp8=target.fp8), dtype), target, tokens)
     plan.executable.build()
     reports = plan.executable.report(tokens) if target.device == "cuda" else []
     spilling = [kernel.name for kernel in reports if kernel.facts["spills"]]

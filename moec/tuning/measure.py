@@ -65,7 +65,7 @@ class _Bench:
         self.samplers: dict[tuple[str, int], Sampler] = {}
 
     def graph(self, entry: str = "forward") -> Graph:
-        return self.asked.graph(entry, device=self.setting.target.device)
+        return self.asked.graph(entry, fp8=self.setting.target.fp8)
 
     def function(self, candidate: Candidate, kernels: int, poison: bool = False) -> Callable[[Any], list[Tensor]]:
         """The candidate's first `kernels` launches."""

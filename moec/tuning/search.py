@@ -59,7 +59,7 @@ class Search:
         # Where kernels run on the processors that build them, the two must take turns.
         self.overlaps = setting.target.device != "cpu"
         self.backend = decode(setting.definition).backend if setting.target.device == "cuda" else None
-        if self.backend and tvm_space.triton_only(work.sorted, training=setting.entry != "forward"):
+        if self.backend and tvm_space.triton_only(work.sorted, setting.target, training=setting.entry != "forward"):
             self.backend = "triton"
         self.record: Record | None = None
         self._outlines: list[Future[Candidate]] = []

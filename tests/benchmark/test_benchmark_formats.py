@@ -46,8 +46,8 @@ def simulated(peers, spec, **options):
 )
 def test_the_options_choose_the_formats(source, weights, activations, words):
     definition = Definition(common.load_layer(source, None, weights, activations))
-    assert definition.formats("cuda") == words
-    assert definition.formats("cpu") == words.replace("FP8 products", "weight-only")
+    assert definition.formats(load_target("h100")) == words
+    assert definition.formats(load_target("cpu")) == words.replace("FP8 products", "weight-only")
 
 
 def test_an_override_passes_a_refused_format_and_keeps_weight_only_fp8(tmp_path):

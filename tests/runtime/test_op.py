@@ -1,7 +1,5 @@
 """The compiled layer as a torch op."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -13,7 +11,7 @@ from moec.ir.target import load_target
 from moec.runtime import call
 from moec.runtime.devices import resolve_target
 from tests.support.machines import SMALL, TOKENS, assert_close, assert_exact, only
-from tests.support.mock_cuda import mock_cuda_fixture  # noqa: F401
+from tests.support.mock_cuda import mock_cuda_fixture, pretend  # noqa: F401
 
 
 @pytest.fixture
@@ -195,7 +193,7 @@ def test_an_empty_hash_table_is_refused(simulated):
     ("arguments", "message"),
     [
         (("mixtral-8x7b",), "takes a LayerSpec or a Graph, not str"),
-        ((SMALL, "a100"), "unknown target 'a100'"),
+        ((SMALL, "v100"), "unknown target 'v100'"),
         ((SMALL, "auto", "cutlass"), "unknown back end 'cutlass'"),
         ((SMALL, "h100", "cutlass"), "h100 has no back end 'cutlass'"),
     ],
@@ -211,20 +209,6 @@ def test_a_target_must_suit_the_device(simulated):
         op(**simulated.inputs(op, 3))
     with pytest.raises(TargetError, match="simulate=True takes CPU tensors"):
         resolve_target("h100", torch.device("cuda"), True)
-
-
-def pretend(monkeypatch, name, capability):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
-
-
-@pytest.mark.parametrize("target", ["auto", "h100"])
-@pytest.mark.parametrize(("name", "capability"), [("NVIDIA A100", (8, 0)), ("NVIDIA B200", (10, 0))])
-def test_other_gpus_are_refused_by_name(monkeypatch, target, name, capability):
-    pretend(monkeypatch, name, capability)
-    with pytest.raises(TargetError, match=f"{name} has compute capability {capability[0]}.0.*Hopper"):
-        resolve_target(target, torch.device("cuda"), False)
 
 
 @pytest.mark.parametrize(("name", "target"), [("NVIDIA H100 PCIe", "h100"), ("NVIDIA H200", "h200"), ("New", "h100")])

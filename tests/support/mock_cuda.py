@@ -8,8 +8,10 @@ import struct
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from moec.backends.cuda import libcuda
 from moec.backends.cuda.launch import TensorMapParam
@@ -103,6 +105,16 @@ class MockCuda:
     def current_device(self):
         """-1 if this thread has no context."""
         return self.library.mock_current_device()
+
+
+def pretend(monkeypatch, name, capability, processors=132, shared=232448):
+    """Have torch describe such a GPU."""
+    facts = SimpleNamespace(
+        multi_processor_count=processors, max_threads_per_multi_processor=2048, shared_memory_per_block_optin=shared
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
 
 
 _loaded = []

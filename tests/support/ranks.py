@@ -107,7 +107,7 @@ def assert_matches_one_process(layer, counts, given=(), backward=True, call=None
     """Rank r passes `counts[r]` tokens. Holds the output and every gradient to the float64 reference on all tokens."""
     rank, size = rank_and_size()
     weights = whole_state(layer)
-    graph = layer.op.definition.graph("forward_with_ids", [*given, *weights], layer.op.target.device)
+    graph = layer.op.definition.graph("forward_with_ids", [*given, *weights], fp8=layer.op.target.fp8)
     dtype, own = weights["router"].dtype, slice(sum(counts[:rank]), sum(counts[: rank + 1]))
     names = [name for name in layout.keywords(graph) if name not in weights]
     tokens = random_inputs(graph, sum(counts), dtype, keywords=names)

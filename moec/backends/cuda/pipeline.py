@@ -7,6 +7,7 @@ from functools import cache
 
 from moec.backends.cuda import tma
 from moec.backends.cuda.dependent_launch import overlap_launches
+from moec.backends.cuda.triton.decode_fp8 import decode_fp8
 from moec.backends.cuda.triton.slice_epilogues import slice_epilogues
 from moec.backends.cuda.tvm import place_products, specialise_warps
 from moec.backends.cuda.tvm.map_threads import map_threads
@@ -18,36 +19,43 @@ from moec.ir.target import Target
 from moec.ir.verify import verify
 from moec.ir.warps import Fragment
 from moec.passes.tile.broadcast_scales import broadcast_scales
-from moec.passes.tile.chain_dots import chain_dots
+from moec.passes.tile.chain_dots import chain_dots, chain_halves
 from moec.passes.tile.hoist import hoist
 from moec.passes.tile.linearise import linearise
 from moec.passes.tile.unpack import unpack_words
 
 _CHAIN = Pass(chain_dots, "one accumulator for a sum of products")
-_PAIR = Pass(tma.pair_dots, "one wide product for a stacked weight", follows=(_CHAIN,))
+_HALVES = Pass(chain_halves, "one accumulator for the halves of a stacked weight")
+_CHAINS = (_CHAIN, _HALVES)
+_PAIR = Pass(tma.pair_dots, "one wide product for a stacked weight", follows=_CHAINS)
 _UNPACK = Pass(unpack_words, "codes that are decoded a word at a time")
 _SCALES = Pass(broadcast_scales, "scales that are loaded once for each group", follows=(_UNPACK,))
 _PLACE = Pass(place_products.place_products, "products that wgmma can take", follows=(_CHAIN, _PAIR))
-_BOX_LOADS = Pass(tma.box_loads, "operands that come by TMA", follows=(_CHAIN, _PAIR, _UNPACK, _SCALES, _PLACE))
+_BOX_LOADS = Pass(tma.box_loads, "operands that come by TMA", follows=(*_CHAINS, _PAIR, _UNPACK, _SCALES, _PLACE))
 _SLICE = Pass(slice_epilogues, "epilogues in column slices", follows=(_PAIR, _SCALES, _BOX_LOADS))
 _BOX_STORES = Pass(tma.box_epilogues, "results that leave by TMA", follows=(_BOX_LOADS, _SLICE))
 _STAGE = Pass(place_products.stage_epilogues, "results that leave by TMA", needs=(_PLACE,), follows=(_BOX_LOADS,))
-_INDEXED = (_CHAIN, _PAIR, _UNPACK, _SCALES, _PLACE, _BOX_LOADS, _SLICE, _BOX_STORES, _STAGE)  # these read indices
+_FP8 = Pass(decode_fp8, "FP8 weights that are decoded from their bits", follows=(_SCALES, _BOX_LOADS))
+_INDEXED = (*_CHAINS, _PAIR, _UNPACK, _SCALES, _PLACE, _BOX_LOADS, _SLICE, _BOX_STORES, _STAGE)  # these read indices
 _LINEARISE = Pass(linearise, "addresses in place of indices", follows=_INDEXED)
 _SPECIALISE = Pass(specialise_warps.specialise_warps, "a producer and consumers", needs=(_PLACE, _LINEARISE))
 _ALTERNATE = Pass(specialise_warps.alternate_tiles, "consumers that take turns", needs=(_SPECIALISE,))
 _SHARE = Pass(specialise_warps.share_registers, "registers for each role", needs=(_SPECIALISE,))
 _THREADS = Pass(map_threads, "lanes that are spread over threads", needs=(_SPECIALISE,), follows=(_ALTERNATE, _SHARE))
-_HOIST = Pass(hoist, "named values", needs=(_LINEARISE,), follows=(_SPECIALISE, _ALTERNATE, _SHARE, _THREADS))
+_HOIST = Pass(hoist, "named values", needs=(_LINEARISE,), follows=(_FP8, _SPECIALISE, _ALTERNATE, _SHARE, _THREADS))
 
 _NODES = (Const, Var, Call, t.InRange, t.Across, t.Fold, t.Part, t.Pointer, t.Flat, t.Box)
 _STATEMENTS = (Store, t.For, t.If, t.Sync, t.Let, t.Accumulate)
 
 
 @cache
-def triton_pipeline(has_tma: bool) -> Pipeline:
-    every = (_CHAIN, _PAIR, _UNPACK, _SCALES, _BOX_LOADS, _SLICE, _BOX_STORES, _LINEARISE, _HOIST)
-    passes = tuple(step for step in every if has_tma or step not in (_PAIR, _BOX_LOADS, _BOX_STORES))
+def triton_pipeline(target: Target) -> Pipeline:
+    # Before 3.9, Triton miscompiles a loop that chains two of Blackwell's products.
+    unused = {_CHAIN if target.matrix == "tcgen05" else _HALVES}
+    unused |= {_FP8} if target.fp8 else set()
+    unused |= set() if target.tma else {_PAIR, _BOX_LOADS, _BOX_STORES}
+    every = (*_CHAINS, _PAIR, _UNPACK, _SCALES, _BOX_LOADS, _SLICE, _BOX_STORES, _FP8, _LINEARISE, _HOIST)
+    passes = tuple(step for step in every if step not in unused)
     return Pipeline("triton", passes, passes, (*_NODES, t.Dot, t.Join, t.Repeat, *_STATEMENTS))
 
 
@@ -59,7 +67,7 @@ def tvm_pipeline() -> Pipeline:
 
 def run_pipelines(program: Tiled, target: Target, observe: Observer | None = None) -> Tiled:
     done: dict[str, t.TileKernel] = {}
-    for pipeline in (triton_pipeline(target.tma), tvm_pipeline()):
+    for pipeline in (triton_pipeline(target), tvm_pipeline()):
         own = tuple(kernel for kernel in program.kernels if kernel.tiling.backend == pipeline.backend)
         # The other back end's kernels give what these read.
         given = {buffer for kernel in program.kernels if kernel not in own for buffer in kernel.writes()}

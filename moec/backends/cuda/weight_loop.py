@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from moec.backends.cuda.hazards import WARPGROUP_THREADS
-from moec.backends.cuda.launch import Binary, Launch, Source, TensorMapParam
+from moec.backends.cuda.launch import Binary, IntParam, Launch, Source, TensorMapParam
 from moec.backends.cuda.params import Operand
 from moec.backends.cuda.sass import Code, Instruction, disassemble, is_matrix, named, parameter_offsets, resources
 from moec.ir.dtype import I32, U8
@@ -18,7 +18,7 @@ from moec.ir.target import Target
 _is_load = named("LDG", "LDGSTS", "UTMALDG")
 _LOAD_BYTES = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}  # any other takes 4
 _CODES_PER_BYTE = 2  # of 4-bit weights, which lie in bytes or in words
-_SM_REGISTERS, _SM_THREADS, _SM_BLOCKS = 65536, 2048, 32
+_SM_REGISTERS, _SM_BLOCKS = 65536, 32
 _REGISTER_STEP = 8  # a thread's registers are allotted in multiples of this
 _RESERVED_SHARED = 1024  # bytes that the driver keeps for each block
 
@@ -46,7 +46,7 @@ def launch_counts(launch: Launch, operands: Sequence[Operand], binary: Binary, t
     resident = min(
         _SM_REGISTERS // (binary.threads * -(-registers // _REGISTER_STEP) * _REGISTER_STEP),
         (target.shared_bytes + _RESERVED_SHARED) // (binary.shared + _RESERVED_SHARED),
-        _SM_THREADS // binary.threads,
+        target.processor_threads // binary.threads,
         _SM_BLOCKS,
     )
     on_each = min(resident, launch.blocks / target.processors)
@@ -79,7 +79,7 @@ def weight_loop(source: Source, binary: Binary, weights: Collection[str]) -> Wei
     straight = list(range(min(sizes), max(code.where(named("EXIT"))) + 1))
     trip = max(inner, key=lambda cycle: sum(sizes.get(number, 0) for number in cycle), default=straight)
     loaded = sum(sizes.get(number, 0) for number in trip)
-    dtype = next(param.dtype for param in source.params if param.name in weights)
+    dtype = next(param.dtype for param in source.params if param.name in weights and not isinstance(param, IntParam))
     count = loaded * _CODES_PER_BYTE if dtype in (U8, I32) else loaded // dtype.size
 
     issued, step = len(trip) * binary.threads, [code.instructions[number] for number in trip]

@@ -17,6 +17,16 @@ def chain_dots(program: Program[TileKernel]) -> Program[TileKernel]:
     return map_program(program, lambda expr: rewrite(expr, _chain))
 
 
+def chain_halves(program: Program[TileKernel]) -> Program[TileKernel]:
+    """Only where that leaves one product a step."""
+
+    def rule(node: Expr) -> Expr | None:
+        chained = _chain(node)
+        return chained if chained is not None and isinstance(chained.args[0], Dot) else None
+
+    return map_program(program, lambda expr: rewrite(expr, rule))
+
+
 def _chain(node: Expr) -> Expr | None:
     if not is_call(node, "add"):
         return None
