@@ -15,7 +15,7 @@ from moec.backends.base import compiler_release
 from moec.backends.cuda.build import build
 from moec.backends.cuda.hazards import hazards
 from moec.backends.cuda.launch import TensorMap
-from moec.errors import TargetError
+from moec.errors import SpecError, TargetError
 from moec.ir.dtype import BF16
 from moec.ir.formats import FORMATS, activation_group
 from moec.ir.target import load_target
@@ -72,6 +72,10 @@ def main():
     options = parser.parse_args()
     seen, counts = set(), Counter(faults=0)
     for kind, preset in product(options.formats, options.presets):
+        try:
+            spec_of(preset, kind)
+        except SpecError:  # the format's groups do not divide this layer
+            continue
         for tokens in options.tokens:
             for executable in executables(spec_of(preset, kind), tokens):
                 counts["plans"] += 1

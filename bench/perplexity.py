@@ -16,6 +16,7 @@ import transformers
 import moec
 
 WINDOW = 512
+FORMATS = "fp8,fp8_channel,fp8_tensor,mxfp4,nvfp4,int4,int4_64,int4_128,int4_zp,int4_64_zp,int4_128_zp"
 TOPICS = ("objects", "execmodel", "exceptions", "import", "calls")
 
 
@@ -37,7 +38,7 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="an unquantised one")
     parser.add_argument("--text", type=Path)
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--formats", default="fp8,fp8_channel,mxfp4,int4")
+    parser.add_argument("--formats", default=FORMATS)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from moec.errors import InputError
 from moec.ir.dtype import F8, U8
-from moec.ir.formats import FORMATS, FP8_MAX, Format, Part, weight_of
+from moec.ir.formats import FORMATS, FP8_MAX, Format, weight_of
 from moec.spec import LayerSpec
 
 _PIECE = 2**18  # elements worked on at a time, so that the fp32 copies stay small
@@ -28,17 +28,6 @@ def packed_formats(spec: LayerSpec) -> dict[str, Format]:
     """The format of each of the op's keywords that the spec packs."""
     keywords = [weight_of(name) for name in spec.scales]
     return {key: FORMATS[spec.shared_weights if key.startswith("shared") else spec.weights] for key in keywords}
-
-
-def _dtype(form: Format, part: Part) -> torch.dtype:
-    """The one that the part is published in."""
-    return (
-        part.dtype.to_torch()
-        if part.dtype
-        else torch.bfloat16
-        if part.block[0] == 1 and part.block[1]
-        else torch.float32
-    )
 
 
 def piece_height(form: Format, rows: int) -> int:
@@ -68,7 +57,10 @@ def pack(weight: Tensor, name: str, stacked: bool = False) -> tuple[Tensor, ...]
     if form.per_byte > 1 and columns % width:
         raise InputError(f"{name} packs groups of {width}, which do not divide rows of {columns}")
     codes = weight.new_empty((*leading, *form.stored_shape(rows, columns)), dtype=form.dtype.to_torch())
-    parts = [weight.new_empty((*leading, *part.shape(rows, columns)), dtype=_dtype(form, part)) for part in form.parts]
+    parts = [
+        weight.new_empty((*leading, *part.shape(rows, columns)), dtype=part.usual_dtype.to_torch())
+        for part in form.parts
+    ]
     if not weight.is_meta:
         _fill(form, weight, codes, *parts)
     return codes, *parts

@@ -203,8 +203,8 @@ def _weight(name: str, form: str, *dims: Dim) -> Op:
     stored = tensor(name, *dims, element=Element(form))
     if form not in FORMATS:
         return stored
-    scales = g.scale_type(stored.type)
-    return g.Decode((stored, tensor(f"{name}_scale", *scales.dims, element=scales.element)), name=f"{name}_weight")
+    parts = (tensor(name + end, *it.dims, element=it.element) for end, it in g.part_types(stored.type).items())
+    return g.Decode((stored, *parts), name=f"{name}_weight")
 
 
 def _rounded(value: Op, name: str) -> Op:

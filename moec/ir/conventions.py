@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from moec.ir.formats import SUFFIXES
+
 # A keyword that supplies two inputs at once, the first one's rows first, and the dimension that they share.
 STACKED = {
-    "gate_up": ("gate", "up", 1),
     "gate_up_bias": ("gate_bias", "up_bias", 1),
-    "gate_up_scale": ("gate_scale", "up_scale", 1),
-    "shared_gate_up": ("shared_gate_proj", "shared_up", 0),
-    "shared_gate_up_scale": ("shared_gate_proj_scale", "shared_up_scale", 0),
+    **{f"gate_up{end}": (f"gate{end}", f"up{end}", 1) for end in ("", *SUFFIXES)},
+    **{f"shared_gate_up{end}": (f"shared_gate_proj{end}", f"shared_up{end}", 0) for end in ("", *SUFFIXES)},
 }
 
 DEFAULT_ATTRIBUTES: dict[str, dict[str, Any]] = {

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from moec.ir.dtype import F8, F32, I32, U8, DType
+from moec.ir.dtype import BF16, F8, F32, I32, U8, DType
 from moec.ir.expr import Expr, bitcast, call, cast, const, equal, maximum, where
 
 FP8_MAX = 448.0
+USUAL_ZERO = 8  # the INT4 code that stands for zero, where a block has no zero point
 _LEAST_PEAK = 2.0**-100  # keeps the inverse finite for a group of zeros
 
 
@@ -25,6 +27,11 @@ class Part(NamedTuple):
     suffix: str
     block: Block
     dtype: DType | None  # None: any floating-point type
+
+    @property
+    def usual_dtype(self) -> DType:
+        """The one that it is published in: scales of short groups are 16-bit."""
+        return self.dtype or (BF16 if self.block[0] == 1 and self.block[1] else F32)
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
         return self.block[0] or rows, self.block[1] or columns
@@ -57,16 +64,12 @@ class Format:
 
     @property
     def bytes(self) -> float:
-        """For each weight, with its share of a scale in that scale's usual dtype."""
-        scale = self.scale_dtype.size if self.scale_dtype else 4 if self.dtype == F8 else 2
-        height, width = self.block
-        return 1 / self.per_byte + ((scale + self.zero_points) / (height * width) if height and width else 0)
+        """For each weight, with its share of each part, in that part's usual dtype."""
+        blocked = [part for part in self.parts if all(part.block)]
+        return 1 / self.per_byte + sum(part.usual_dtype.size / math.prod(part.block_of(0, 0)) for part in blocked)
 
     def stored_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, columns // self.per_byte
-
-    def block_of(self, columns: int) -> tuple[int, int]:
-        return self.block[0] or 0, self.block[1] or columns
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return self.parts[0].shape(rows, columns)
@@ -119,7 +122,7 @@ def _e2m1(word: Expr, position: Expr) -> Expr:
     return bitcast(two * (const(0x10400000) >> (position & 5) * 4) & 0x81C00000 - 2**32, F32) * 2.0**63 * 2.0**63
 
 
-def _int4(word: Expr, position: Expr, zero: Expr | int = 8) -> Expr:
+def _int4(word: Expr, position: Expr, zero: Expr | int = USUAL_ZERO) -> Expr:
     # Masked where it lies, a code is a subnormal, which spares a shift and a conversion. The first product
     # is the code over 2²², wherever it lay.
     half, place = cast(word, I32) >> (position & 4) * 4, (position & 3) * 4
@@ -139,7 +142,14 @@ FORMATS = {
         Format("fp8_64", F8, 1, (64, 64), _e4m3),
         Format("fp8_32", F8, 1, (32, 32), _e4m3),
         Format("fp8_channel", F8, 1, (1, None), _e4m3),
+        Format("fp8_tensor", F8, 1, (None, None), _e4m3),
         Format("mxfp4", U8, 2, (1, 32), _e2m1, U8),
+        Format("nvfp4", U8, 2, (1, 16), _e2m1, F8, second_scale=True),
         Format("int4", U8, 2, (1, 32), _int4),
+        Format("int4_64", U8, 2, (1, 64), _int4),
+        Format("int4_128", U8, 2, (1, 128), _int4),
+        Format("int4_zp", U8, 2, (1, 32), _int4, zero_points=True),
+        Format("int4_64_zp", U8, 2, (1, 64), _int4, zero_points=True),
+        Format("int4_128_zp", U8, 2, (1, 128), _int4, zero_points=True),
     )
 }

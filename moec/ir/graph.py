@@ -27,7 +27,7 @@ from moec.ir.ops import (
     argument,
     elementwise,
     mnemonic,
-    scale_type,
+    part_types,
     tensor,
 )
 from moec.ir.transposes import Broadcast, GroupedOuter, Outer, Put, Unpermute
@@ -68,7 +68,7 @@ __all__ = [
     "check_name",
     "elementwise",
     "mnemonic",
-    "scale_type",
+    "part_types",
     "tensor",
 ]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moec.ir import exchange
 from moec.ir import graph as g
-from moec.ir.dtype import F32, I32
+from moec.ir.dtype import F32, I32, U8
 from moec.ir.expr import Call, Const, Expr, Var, walk
 from moec.ir.formats import FORMATS, activation_code, activation_scale
 
@@ -44,14 +44,13 @@ class _Packed:
     """A weight that is decoded only as it is used."""
 
     format: str
-    codes: Tensor
-    scales: Tensor
+    stored: Sequence[Tensor]  # the codes, and the format's parts
 
     def whole(self) -> Tensor:
-        return dequantize(self.format, self.codes, self.scales)
+        return dequantize(self.format, *self.stored)
 
     def unbind(self) -> list[_Packed]:
-        return [_Packed(self.format, *pair) for pair in zip(self.codes, self.scales, strict=True)]
+        return [_Packed(self.format, each) for each in zip(*self.stored, strict=True)]
 
 
 def interpret(
@@ -103,7 +102,7 @@ def _apply(op: g.Op, args: list[Any], dtype: torch.dtype) -> Any:
         transposed = op.operands[0].dims[1] != op.operands[1].dims[2]
         return _grouped_gemm(args[0].to(dtype), args[1].unbind(), transposed, args[2])
     if isinstance(op, g.Decode):
-        return _Packed(op.format.name, args[0].detach(), args[1].detach())
+        return _Packed(op.format.name, [arg.detach() for arg in args])
     args = [arg if isinstance(arg, _Order) else _widen(arg, dtype) for arg in args]
     match op:
         case g.Quantize():
@@ -181,18 +180,18 @@ def _outer(a: Tensor, b: Tensor | None = None) -> Tensor:
     return a.sum(0) if b is None else a.T @ b
 
 
-def dequantize(name: str, weight: Tensor, scale: Tensor) -> Tensor:
-    """Packed matrices [..., out, in] in fp32."""
+def dequantize(name: str, weight: Tensor, *parts: Tensor) -> Tensor:
+    """Packed matrices [..., out, in] in fp32, from their codes, their scales, and any further part of the format."""
     form = FORMATS[name]
     rows, columns = weight.shape[-2], weight.shape[-1] * form.per_byte
-    height, width = form.block_of(columns)
-    scale = scale if form.scale_dtype else scale.float()
-    scale = scale.repeat_interleave(height, -2)[..., :rows, :]
-    scale = scale.repeat_interleave(width // form.per_byte, -1)[..., : weight.shape[-1]]
-    variables = Var("word", form.dtype), Var("position", I32), Var("scale", form.scale_dtype or F32)
     positions = torch.arange(form.per_byte, dtype=torch.int32, device=weight.device)
-    values = dict(zip(variables, (weight[..., None], positions, scale[..., None]), strict=True))
-    return scalar(form.decode(*variables), values, None).flatten(-2)
+    values = {Var("word", form.dtype): weight[..., None], Var("position", I32): positions}
+    for part, stored in zip(form.parts, parts, strict=True):
+        (height, width), dtype = part.block_of(rows, columns), U8 if part.dtype == U8 else F32
+        stored = stored.to(dtype.to_torch()).repeat_interleave(height, -2)[..., :rows, :]
+        stored = stored.repeat_interleave(width // form.per_byte, -1)[..., : weight.shape[-1]]
+        values[Var(part.suffix[1:], dtype)] = stored[..., None]
+    return scalar(form.decode(*values), values, None).flatten(-2)
 
 
 def scalar(expr: Expr, arguments: Mapping[Var, Tensor], dtype: torch.dtype | None) -> Tensor:

@@ -259,8 +259,8 @@ class Packed(Buffer):
 
     format: str
     codes: View
-    scales: View
+    parts: tuple[View, ...]  # the scales, and whatever else the format has
 
     @property
     def stored(self) -> tuple[Buffer, ...]:
-        return self.codes.buffer, self.scales.buffer
+        return tuple(view.buffer for view in (self.codes, *self.parts))

@@ -10,9 +10,9 @@ from typing import Any
 
 from moec.errors import IRError
 from moec.ir.conventions import DEFAULT_ATTRIBUTES
-from moec.ir.dtype import F32, I32
+from moec.ir.dtype import F8, F32, I32, U8
 from moec.ir.expr import Expr, Operand, Var, const
-from moec.ir.formats import FORMATS, Format
+from moec.ir.formats import FORMATS, ZERO_POINT, Format
 from moec.ir.types import MAX_CHOICES, MAX_TOP_K, ROW, TOKEN, Dim, Element, Type, check_name, require
 
 
@@ -279,29 +279,35 @@ class Expand(Op):
 
 @dataclass(frozen=True, eq=False)
 class Decode(Op):
-    """(codes [..., b, a], scales) -> the weight that they stand for. It is never stored, and takes no gradient."""
+    """(codes [..., b, a], their format's parts) -> the weight, which is never stored, and takes no gradient."""
 
     @property
     def format(self) -> Format:
         return FORMATS[self.operands[0].type.element]
 
     def infer(self) -> Type:
-        self.need(len(self.operands) == 2 and all(isinstance(one, Input) for one in self.operands), "two inputs")
-        codes, scales = (operand.type for operand in self.operands)
+        self.need(bool(self.operands) and all(isinstance(one, Input) for one in self.operands), "inputs")
+        codes, *parts = (operand.type for operand in self.operands)
         self.need(codes.element in FORMATS and len(codes.dims) >= 2 and all(d.size for d in codes.dims), "packed codes")
-        wanted, group = scale_type(codes), self.format.block[1] or 1
-        sizes = [[dim.size for dim in one.dims] for one in (scales, wanted)]
-        self.need(sizes[0] == sizes[1] and scales.element == wanted.element, f"scales like {wanted}")
+        wanted, group = part_types(codes).values(), self.format.block[1] or 1
+        found, needed = ([([dim.size for dim in one.dims], one.element) for one in types] for types in (parts, wanted))
+        self.need(found == needed, f"scales like {' and '.join(map(str, wanted))}")
         self.need(self.format.per_byte == 1 or (codes.dims[-1].size or 0) % group == 0, f"whole groups of {group}")
         return Type(codes.dims, Element.model)
 
 
-def scale_type(codes: Type) -> Type:
-    form, (*outer, rows, columns) = FORMATS[codes.element], codes.dims
-    height, width = form.scale_shape(rows.size or 0, columns.size or 0)
-    across = Dim(f"{columns.name}_by{form.block[1]}", width) if form.block[1] else Dim("one", 1)
-    down = Dim(f"{rows.name}_by{form.block[0]}", height) if form.block[0] != 1 else rows
-    return Type((*outer, down, across), Element.e8m0 if form.scale_dtype else Element.f32)
+def part_types(codes: Type) -> dict[str, Type]:
+    """The types of the scales and whatever else goes with packed codes, by the suffixes of their names."""
+    (*outer, rows, columns), types = codes.dims, {}
+    for part in FORMATS[codes.element].parts:
+        height, width = part.shape(rows.size or 0, columns.size or 0)
+        across = Dim(f"{columns.name}_by{part.block[1]}", width) if part.block[1] else Dim("one", 1)
+        down = rows if part.block[0] == 1 else Dim(f"{rows.name}_by{part.block[0] or 'all'}", height)
+        scales = {None: Element.f32, U8: Element.e8m0, F8: Element.e4m3}
+        types[part.suffix] = Type(
+            (*outer, down, across), Element.u8 if part.suffix == ZERO_POINT else scales[part.dtype]
+        )
+    return types
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,9 +24,19 @@ class Element(StrEnum):
     fp8_64 = "fp8_64"
     fp8_32 = "fp8_32"
     fp8_channel = "fp8_channel"
+    fp8_tensor = "fp8_tensor"
     mxfp4 = "mxfp4"
+    nvfp4 = "nvfp4"
     int4 = "int4"
-    e8m0 = "e8m0"  # a power of two, as a byte
+    int4_64 = "int4_64"
+    int4_128 = "int4_128"
+    int4_zp = "int4_zp"
+    int4_64_zp = "int4_64_zp"
+    int4_128_zp = "int4_128_zp"
+    # What goes with such codes, in a byte each.
+    e8m0 = "e8m0"  # a power of two
+    e4m3 = "e4m3"
+    u8 = "u8"
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError
+from moec.ir.formats import SCALE, SUFFIXES, weight_of
 from moec.torch_private import own_parameters
+
+_PARTS = dict(zip(SUFFIXES, ("scales", "second scales", "zero points"), strict=True))
 
 
 def packed_tensors(module: nn.Module) -> list[Tensor]:
-    """The module's own packed weights and their scales."""
+    """The module's own packed weights, and their scales and zero points."""
     own = {name: tensor for name, tensor in own_parameters(module).items() if tensor is not None}
-    return [own[each] for name in own if f"{name}_scale" in own for each in (name, f"{name}_scale")]
+    return [own[name] for name in own if weight_of(name) in own and weight_of(name) + SCALE in own]
 
 
 def converted_dtype(convert: Callable[[Tensor], Tensor], dtype: torch.dtype) -> torch.dtype:
@@ -40,27 +43,29 @@ def prepare_to_load(module: nn.Module, state: Mapping[str, Tensor], prefix: str)
     """Refuse weights in another format, whose codes `load_state_dict` would convert as if they were values."""
     own = {name: tensor for name, tensor in own_parameters(module).items() if tensor is not None}
     scales = []
-    for name, weight in own.items():
-        given, given_scale = state.get(prefix + name), state.get(f"{prefix}{name}_scale")
-        if (given is None and given_scale is None) or (name.endswith("_scale") and name[:-6] in own):
-            continue
-        scale = own.get(f"{name}_scale")
-        if (theirs := _described(given, given_scale)) != (mine := _described(weight, scale)):
+    for name in (name for name in own if name == weight_of(name) or weight_of(name) not in own):
+        given = {end: state[prefix + name + end] for end in ("", *SUFFIXES) if prefix + name + end in state}
+        held = {end: own[name + end] for end in ("", *SUFFIXES) if name + end in own}
+        if given and (theirs := _described(given)) != (mine := _described(held)):
             raise InputError(
                 f"`{prefix}{name}` is {theirs} in the state dict, and {mine} in the layer; "
                 "moec.MoE(spec, packed=True) holds weights in the spec's format, and moec.MoE(spec) unquantised ones"
             )
-        if scale is not None and given_scale is not None and scale.dtype != given_scale.dtype:
-            scales.append((scale, given_scale.dtype))
+        scales += [(held[end], it.dtype) for end, it in given.items() if end and it.dtype != held[end].dtype]
     for scale, dtype in scales:  # lest the copy round them
         scale.data = scale.data.to(torch.promote_types(scale.dtype, dtype))
 
 
-def _described(weight: Tensor | None, scale: Tensor | None) -> str:
-    """By one expert's shapes, since a rank may hold only some."""
-    if not isinstance(weight, Tensor):
+def _described(tensors: Mapping[str, Tensor]) -> str:
+    """A weight and its parts, by their suffixes. The shapes are one expert's, since a rank may hold only some."""
+    if not isinstance(weight := tensors.get(""), Tensor):
         return "absent"
-    if scale is None:
+    if len(tensors) == 1:
         return "unquantised" if weight.element_size() > 1 else f"{weight.dtype} with no scales"
-    kind = "floating-point" if scale.is_floating_point() and scale.element_size() > 1 else scale.dtype
-    return f"{weight.dtype} {list(weight.shape[-2:])} with {kind} scales {list(scale.shape[-2:])}"
+    parts = (
+        f"{'floating-point' if it.is_floating_point() and it.element_size() > 1 else it.dtype} "
+        f"{_PARTS[end]} {list(it.shape[-2:])}"
+        for end, it in tensors.items()
+        if end
+    )
+    return f"{weight.dtype} {list(weight.shape[-2:])} with {' and '.join(parts)}"

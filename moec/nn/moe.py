@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from moec.checkpoints.packing import pack, pack_all, packed_formats, random_codes
 from moec.errors import InputError
 from moec.ir.dtype import DType
+from moec.ir.formats import weight_of
 from moec.ir.graph import Graph
 from moec.nn.auxiliary import Account
 from moec.nn.frozen import converted_dtype, keeping_dtypes, packed_tensors, prepare_to_load
@@ -194,7 +195,7 @@ class MoE(nn.Module):
         self.spec, self.packed = spec, True
         self.op = CompiledLayer(replace(self.op.definition, layer=spec))
         for key, names in self._needs.items():
-            self._needs[key] = (*names, *(scale for scale in spec.scales if scale.removesuffix("_scale") in names))
+            self._needs[key] = (*names, *(scale for scale in spec.scales if weight_of(scale) in names))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -208,12 +209,14 @@ class MoE(nn.Module):
         """`tensor` is the weight `name`, or some of its experts."""
         if tensor.is_meta:  # torch would import half a second's worth of modules, to do nothing
             return
-        formats, weight = packed_formats(self.spec) if self.packed else {}, name.removesuffix("_scale")
+        formats, weight = packed_formats(self.spec) if self.packed else {}, weight_of(name)
         if name in formats:
             random_codes(tensor, formats[name], generator)
         elif weight in formats:
             columns = getattr(self, weight).shape[-1] * formats[weight].per_byte
-            tensor.fill_(pack(torch.full((1, 32), columns**-0.5, device="cpu"), formats[weight].name)[1].item())
+            bounds = torch.tensor([[-1.0, 1.0] * 64], device="cpu") * columns**-0.5
+            parts = zip(formats[weight].parts, pack(bounds, formats[weight].name)[1:], strict=True)
+            tensor.fill_(next(values[0, 0].item() for part, values in parts if weight + part.suffix == name))
         elif name == "hash_table":
             # Each row is a run, from a random place, of one shuffled cycle through the experts.
             choices, device = self.spec.choices, tensor.device

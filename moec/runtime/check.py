@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from moec.ir import graph as g
-from moec.ir.dtype import F8, DType
-from moec.ir.formats import FORMATS, FP8_MAX, Format
+from moec.ir.dtype import F8, U8, DType
+from moec.ir.formats import FORMATS, FP8_MAX, SECOND_SCALE, SUFFIXES, ZERO_POINT, Format, Part
 from moec.ir.interpret import interpret, top_k
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer
@@ -21,7 +21,7 @@ from moec.runtime.entry import derivative
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _KEY_ROUNDING = 2e-5  # what an fp32 sum over the hidden size may lose, relative to a row's largest key
 _FP8_STEP = 2**-4  # a sum that differs in its last bit may round one activation the other way, by this much
-_CODE_SIZE = {"fp8": 100.0, "mxfp4": 3.4, "int4": 5.4}  # what a random code is worth, about
+_CODE_SIZE = {"fp8": 100.0, "mxfp4": 3.4, "nvfp4": 3.4, "int4": 5.4}  # what a random code is worth, about
 _TABLE_ROWS = 1000
 _TOKENS_AT_ONCE = 8192  # bounds the reference's memory
 
@@ -73,10 +73,10 @@ def random_inputs(
         if keyword in tensors:
             continue  # scales, made with their codes
         if (form := FORMATS.get(layout.supplied(graph, keyword)[0].type.element)) is not None:
-            name = f"{keyword}_scale"
-            scales = [size or 0 for size in layout.expected_shape(graph, name)]
-            tensors[keyword], drawn = _random_packed(form, shape, scales, generator)
-            tensors[name] = drawn.to(layout.usual_dtype(graph, name, model).to_torch())
+            tensors[keyword] = _random_codes(form, shape, generator)
+            for part in form.parts:
+                sizes = [size or 0 for size in layout.expected_shape(graph, keyword + part.suffix)]
+                tensors[keyword + part.suffix] = _random_part(form, part, sizes, shape[-1] * form.per_byte, generator)
         elif kind.is_floating_point:
             spread = 1.0 if per_token else 0.05 if keyword.endswith("bias") else shape[-1] ** -0.5
             tensors[keyword] = torch.empty(shape, dtype=kind, device=device).normal_(0, spread, generator=generator)
@@ -92,8 +92,8 @@ def random_inputs(
     return tensors
 
 
-def _random_packed(form: Format, shape: list[int], scales: list[int], source: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Codes, and scales that differ from block to block, with no unpacked copy."""
+def _random_codes(form: Format, shape: list[int], source: torch.Generator) -> Tensor:
+    """With no unpacked copy."""
     codes = torch.empty(shape, dtype=torch.uint8, device=source.device)
     for part in codes.view(-1).split(2**26):
         if form.dtype == F8:
@@ -101,9 +101,17 @@ def _random_packed(form: Format, shape: list[int], scales: list[int], source: to
             part.copy_(normal.clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8))
         else:
             part.random_(0, 256, generator=source)
-    powers = torch.empty(scales, device=source.device).uniform_(-1, 1, generator=source)
-    powers -= math.log2(_CODE_SIZE[form.name.partition("_")[0]] * math.sqrt(shape[-1] * form.per_byte))
-    return codes.view(form.dtype.to_torch()), powers.round() + 127 if form.scale_dtype else powers.exp2()
+    return codes.view(form.dtype.to_torch())
+
+
+def _random_part(form: Format, part: Part, shape: list[int], columns: int, source: torch.Generator) -> Tensor:
+    """Zero points or scales that differ from block to block. The last scale brings a row's sum to about 1."""
+    if part.suffix == ZERO_POINT:
+        return torch.randint(5, 11, shape, generator=source, device=source.device, dtype=torch.uint8)
+    powers = torch.empty(shape, device=source.device).uniform_(-1, 1, generator=source)
+    if part.suffix == SECOND_SCALE or not form.second_scale:
+        powers -= math.log2(_CODE_SIZE[form.name.partition("_")[0]] * math.sqrt(columns))
+    return (powers.round() + 127 if part.dtype == U8 else powers.exp2()).to(part.usual_dtype.to_torch())
 
 
 def graph_inputs(graph: g.Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -198,7 +206,7 @@ def _own_ids(op: CompiledLayer, graph: g.Graph, choice: g.TopK, tensors: Mapping
 
 def learns(keyword: str, tensor: Tensor) -> bool:
     """Whether an input may have a gradient: packed weights and their scales are frozen."""
-    frozen = keyword.endswith("_scale") and keyword != "expert_scale"
+    frozen = keyword.endswith(SUFFIXES) and keyword != "expert_scale"
     return tensor.is_floating_point() and tensor.itemsize > 1 and not frozen
 
 

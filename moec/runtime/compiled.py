@@ -12,6 +12,7 @@ from moec import torch_private
 from moec.backends.base import executable_type
 from moec.errors import InputError
 from moec.frontend.from_spec import ENTRIES, on_experts, with_slots
+from moec.ir.formats import SUFFIXES
 from moec.ir.graph import MAX_TOP_K, Graph
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
@@ -109,7 +110,7 @@ class CompiledLayer:
 
 
 def _is_cast(keyword: str) -> bool:
-    return keyword not in _NEVER_CAST and not keyword.endswith("_scale")
+    return keyword not in _NEVER_CAST and not keyword.endswith(SUFFIXES)
 
 
 def _autocast(tensor: Tensor) -> Tensor:

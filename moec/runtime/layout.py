@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from moec.errors import InputError
-from moec.ir.dtype import BF16, F8, F32, I32, I64, U8, DType
+from moec.ir.dtype import F8, F32, I32, I64, U8, DType
 from moec.ir.expr import Expr, const
-from moec.ir.formats import FORMATS
+from moec.ir.formats import FORMATS, SUFFIXES, weight_of
 from moec.ir.graph import ROW, Decode, Graph, Input, Op
 from moec.ir.kernel import Buffer, View, dense, token_count
 from moec.ir.layout import Layout
@@ -44,7 +44,7 @@ def check_keywords(graph: Graph, given: list[str]) -> None:
         if not supplied(graph, keyword):
             close = difflib.get_close_matches(keyword, [name for name in usual if name not in given], 1)
             hint = f"; did you mean `{close[0]}`?" if close else f"; it takes {', '.join(usual)}"
-            if keyword.endswith("_scale") and supplied(graph, keyword.removesuffix("_scale")):
+            if keyword.endswith(SUFFIXES) and supplied(graph, weight_of(keyword)):
                 hint = "; its spec has to name the weights' format, as `spec.quantized(format)` does"
             raise InputError(f"this layer has no use for `{keyword}`{hint}")
         for op in supplied(graph, keyword):
@@ -82,12 +82,12 @@ def usual_dtype(graph: Graph, keyword: str, model: DType) -> DType:
     if packed := _packed_dtype(element):
         return packed
     if weight := next((user for user in graph.users[op] if isinstance(user, Decode)), None):
-        return F32 if weight.format.dtype == F8 else BF16
+        return weight.format.parts[weight.operands.index(op) - 1].usual_dtype
     return F32 if op.usual else model
 
 
 def _packed_dtype(element: str) -> DType | None:
-    return FORMATS[element].dtype if element in FORMATS else U8 if element == "e8m0" else None
+    return FORMATS[element].dtype if element in FORMATS else {"e8m0": U8, "e4m3": F8, "u8": U8}.get(element)
 
 
 def usual_layouts(graph: Graph, model: DType, table_rows: int = 2**17) -> dict[str, Layout]:

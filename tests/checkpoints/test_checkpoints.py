@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -100,6 +101,9 @@ def test_shards_sum_to_the_whole(tmp_path, layout, count):
         ("deepseek-v3", "mxfp4", (1, 2)),
         ("gpt-oss", "fp8", (0, 1)),
         ("kimi-k2.6", "fp8_channel", (2, 3)),
+        ("bf16", "nvfp4", (1, 2)),
+        ("nvfp4", "int4_zp", (0, 1)),
+        ("awq", "fp8_tensor", (1, 2)),
     ],
 )
 def test_another_format_is_the_rounding_of_the_decoded_weights(tmp_path, layout, weights, shard):
@@ -186,6 +190,60 @@ def test_fp8_stacks_may_be_transposed(tmp_path):
     spec, found, _ = read_layer(tmp_path, 0)
     assert found["down"].dtype == torch.float8_e4m3fn
     assert_same_bits({keyword: decoded(spec, found)[keyword] for keyword in expected}, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "weights", "share"),
+    [
+        (partial(checkpoints.gptq, group=128, symmetric=True), checkpoints.GPTQ | dict(sym=True), "int4_128", "int4"),
+        (partial(checkpoints.awq, group=128), checkpoints.AWQ, "int4_128_zp", "int4_zp"),
+    ],
+)
+def test_a_shard_of_long_groups_repeats_their_scales(tmp_path, kind, config, weights, share):
+    keys = dict(model_type="deepseek_v3", quantization_config=config | dict(group_size=128))
+    made, x = written(tmp_path, (*LAYOUTS["gptq"][:2], kind, kind, keys), width=256), torch.randn(5, 128)
+    whole, shards = read_layer(tmp_path, 1), [read_layer(tmp_path, 1, shard=(index, 3)) for index in range(3)]
+    assert (whole.spec.weights, shards[0].spec.weights, whole.tensors["down_scale"].dtype) == (
+        weights,
+        share,
+        torch.half,
+    )
+    assert_same_bits(decoded(whole.spec, whole.tensors), made.values)
+    total = sum(reference(spec, decoded(spec, tensors), x) for spec, tensors, _ in shards)
+    assert tiny.distance(total, reference(whole.spec, made.values, x)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("layout", "keys", "name", "tensor"),
+    [
+        ("gptq", dict(sym=True), "qzeros", None),
+        ("gptq", {}, f"{EXPERT}.g_idx", torch.arange(160).flip(0) // 32),
+        ("modelopt", {}, f"{EXPERT}.pre_quant_scale", torch.ones(160)),
+        ("static fp8", {}, f"{EXPERT}.weight_scale_2", torch.ones(())),
+        ("awq", {}, f"{EXPERT}.lora_A.weight_norm", torch.ones(1)),
+    ],
+)
+def test_a_tensor_that_the_config_does_not_announce_is_refused(tmp_path, layout, keys, name, tensor):
+    made = checkpoints.layer(layout)
+    config = made.config | dict(quantization_config=made.config["quantization_config"] | keys)
+    checkpoints.write(tmp_path, config, made.tensors | ({} if tensor is None else {name: tensor}))
+    with pytest.raises(CheckpointError, match=f"{name}` would change the result"):
+        read_layer(tmp_path, 1)
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (2, 1, 1), (2, 2)])
+def test_one_scale_may_serve_a_half_a_matrix_or_a_stack(tmp_path, shape):
+    sizes = dict(hidden_size=64, moe_intermediate_size=48, num_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
+    block, scale = "model.layers.0.mlp", torch.rand(shape)
+    tensors = {f"{block}.gate.weight": torch.randn(2, 64)}
+    for name, sides, own in (("gate_up", (96, 64), scale), ("down", (64, 48), torch.ones(2))):
+        stack = f"{block}.experts.{name}_proj"
+        tensors |= {stack: checkpoints.codes(2, *sides).view(torch.float8_e4m3fn), f"{stack}_scale_inv": own}
+        tensors[f"{stack}_activation_scale"] = torch.ones(2)
+    formats = dict(quant_method="fp8", activation_scheme="static", weight_block_size=None)
+    checkpoints.write(tmp_path, sizes | dict(model_type="qwen3_moe", quantization_config=formats), tensors)
+    expected = scale.view(len(scale) if shape else 1, -1, 1).expand(2, 2, 1)
+    assert torch.equal(read_layer(tmp_path, 0).tensors["gate_up_scale"], expected)
 
 
 def test_a_noisy_router_starts_from_a_checkpoint_with_no_noise(tmp_path):

@@ -9,7 +9,7 @@ from moec.errors import InputError
 from moec.ir.formats import FORMATS
 from moec.ir.interpret import dequantize
 
-ERRORS = {"mxfp4": 0.12, "int4": 0.10}  # of normal weights; FP8's is 0.03
+ERRORS = {"mxfp4": 0.12, "nvfp4": 0.10, "int4": 0.10, "int4_zp": 0.09}  # of normal weights; FP8's is 0.03
 
 
 def normal(*shape):
@@ -19,19 +19,23 @@ def normal(*shape):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("size", [1e-30, 0.02, 1e30])
 def test_packing_loses_only_the_formats_precision(name, size):
-    weight = normal(2, 1700, 160) * size  # ragged blocks, and several pieces
-    codes, scales = pack(weight, name)
-    assert codes.dtype == FORMATS[name].dtype.to_torch() and scales.shape[1:] == FORMATS[name].scale_shape(1700, 160)
-    error = (dequantize(name, codes, scales).double() - weight).norm() / weight.double().norm()
-    assert error < ERRORS.get(name, 0.03)
+    weight = (
+        normal(2, 1700, columns := 160 if name.startswith("fp8") else 256) * size
+    )  # ragged blocks, and several pieces
+    codes, scales, *more = pack(weight, name)
+    assert codes.dtype == FORMATS[name].dtype.to_torch() and scales.shape[1:] == FORMATS[name].scale_shape(
+        1700, columns
+    )
+    error = (dequantize(name, codes, scales, *more).double() - weight).norm() / weight.double().norm()
+    assert error < ERRORS.get(name, 0.125 if name.startswith("int4") else 0.03)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_zeros_and_extremes_stay_finite(name):
     for size in (0.0, 1e-45, 1e-39, 3e38):
-        weight = normal(40, 64).clamp(-1, 1) * size
-        codes, scales = pack(weight, name)
-        restored = dequantize(name, codes, scales)
+        weight = normal(40, 128).clamp(-1, 1) * size
+        codes, scales, *more = pack(weight, name)
+        restored = dequantize(name, codes, scales, *more)
         assert (scales.float() > 0).all() and restored.isfinite().all()
         assert (restored - weight).abs().max() <= size
 

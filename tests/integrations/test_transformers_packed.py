@@ -44,6 +44,16 @@ PUBLISHED = {
         dict(quantization_config=checkpoints.INT4, model_type="kimi_k2"),
         {ROUTED: checkpoints.int4},
     ),
+    "modelopt": (
+        "deepseek_v3",
+        dict(quantization_config=dict(quant_method="modelopt", quant_algo="NVFP4")),
+        {f"{ATTENTION}|{SHARED}|{ROUTED}": checkpoints.modelopt_nvfp4},
+    ),
+    "awq": (
+        "deepseek_v3",
+        dict(quantization_config=checkpoints.AWQ),
+        {f"{ATTENTION}|{SHARED}|{ROUTED}": checkpoints.awq},
+    ),
     "gpt-oss": ("gpt_oss", dict(quantization_config=dict(quant_method="mxfp4")), {}),
 }
 
@@ -180,7 +190,8 @@ def test_a_faulty_model_is_refused_by_name(tmp_path):
         )
 
 
-_SAMPLE = {"gpt_oss": "fp8", "granitemoe": "mxfp4", "llama4_text": "int4", "nemotron_h": "int4", "phimoe": "fp8_32"}
+_SAMPLE = {"gpt_oss": "fp8", "granitemoe": "mxfp4", "llama4_text": "int4", "nemotron_h": "nvfp4", "phimoe": "fp8_32"}
+_SAMPLE |= {"step3p5": "int4_zp", "mixtral": "fp8_tensor"}
 _ALL = dict.fromkeys(sorted(set(FAMILIES) - {"kimi_k2"}), "int4")
 
 
@@ -284,6 +295,7 @@ def fp8_experts(width=128, **options):
     ("kind", "options"),
     [
         (checkpoints.fp8, {}),
+        (checkpoints.fp8_tensor, dict(block_size=None, activation_scheme="static")),
         (checkpoints.fp8_e8m0, dict(scale_fmt="ue8m0")),
         (checkpoints.fp4, dict(scale_fmt="ue8m0", expert_dtype="fp4")),
     ],
@@ -294,7 +306,7 @@ def test_transformers_fp8_experts_run_through_their_registry(kind, options):
     for name in ("gate_up_proj", "down_proj"):
         for expert in range(tiny.EXPERTS):
             parts, getattr(plain, name).data[expert] = kind(*getattr(plain, name).shape[1:])
-            getattr(module, name).data[expert], getattr(module, f"{name}_scale_inv").data[expert] = parts.values()
+            getattr(module, name).data[expert], getattr(module, f"{name}_scale_inv").data[expert], *_ = parts.values()
     routed = torch.randn(3, 128), torch.rand(3, tiny.EXPERTS).argsort()[:, :2], torch.rand(3, 2)
     assert tiny.distance(module(*routed).detach(), plain(*routed).detach()) < 2e-5
     assert module.down_proj.element_size() == 1
@@ -303,8 +315,7 @@ def test_transformers_fp8_experts_run_through_their_registry(kind, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(block_size=None), "fp8_tensor"),
-        (dict(activation_scheme="static"), "activation_scale"),
+        (dict(block_size=(16, 16)), "FP8 in blocks of"),
         (dict(width=96), "spans both"),
     ],
 )

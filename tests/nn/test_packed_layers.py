@@ -14,7 +14,7 @@ from tests.support.checkpoints import assert_same_bits, decoded
 from tests.support.machines import assert_close
 
 PLAIN = moec.LayerSpec(hidden=64, intermediate=32, experts=6, top_k=2, shared=32)
-PUBLISHED = ("fp8", "mxfp4", "int4")
+PUBLISHED = ("fp8", "mxfp4", "int4", "nvfp4", "int4_zp")
 
 
 def packed(weights, spec=PLAIN, **options):
@@ -35,7 +35,7 @@ def test_a_layer_is_plain_and_trainable_unless_it_is_asked_to_be_packed():
 
 @pytest.mark.parametrize("weights", FORMATS)
 def test_packed_weights_start_frozen_and_about_as_large_as_plain_ones(weights):
-    layer = packed(weights)
+    layer = packed(weights, PLAIN.replace(hidden=128, intermediate=128, shared=128))
     assert [name for name, weight in layer.named_parameters() if weight.requires_grad] == ["router"]
     for tensor in decoded(layer.spec, layer.state_dict()).values():
         assert 0.3 < tensor.std() * tensor.shape[-1] ** 0.5 < 0.9 and tensor.mean().abs() < 0.2 * tensor.std()

@@ -27,6 +27,10 @@ KINDS = {
     "int4": LAYER.replace(weights="int4", activation="relu(u) * relu(u)"),
     "fp8_channel": LAYER.replace(shared=0).quantized("fp8_channel", "fp8"),
     "fp8_32": LAYER.replace(shared=0).quantized("fp8_32", "fp8"),
+    "fp8_tensor": LAYER.replace(shared=0).quantized("fp8_tensor", "fp8"),
+    "nvfp4": LAYER.replace(intermediate=176, shared=48).quantized("nvfp4"),
+    "int4_zp": LAYER.replace(hidden=384, shared=128, weights="int4_zp", shared_weights="int4_128_zp"),
+    "int4_64": LAYER.replace(hidden=384, intermediate=192, shared=128, weights="int4_64", shared_weights="int4_128"),
 }
 PUBLISHED = ["deepseek-v3", "deepseek-v4-pro", "gpt-oss-120b", "kimi-k2.6"]
 
@@ -44,7 +48,7 @@ def unpacked(spec, tensors):
 
 def sampled(machine, kind, family):
     """Each new kernel costs TVM seconds, and FP8 products are weight-only there."""
-    usual = {"fp8": "decode", "mxfp4": "decode", "int4": "tile"}
+    usual = {"fp8": "decode", "mxfp4": "decode", "int4": "tile", "nvfp4": "decode", "int4_zp": "decode"}
     if machine.name == "cpu" and usual.get(kind) != family and not EVERYTHING:
         pytest.skip("set MOEC_TEST_ALL=1")
 
@@ -59,7 +63,7 @@ def test_forward(machine, kind, family):
     assert machine is GPU or found.worst_token <= TOLERANCE[torch.bfloat16], found
 
 
-@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "int4"])
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "int4", "nvfp4", "int4_zp"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_weight_only_keeps_each_dtypes_contract(simulated, kind, dtype):
     spec = KINDS[kind].replace(activations="model")
@@ -68,12 +72,12 @@ def test_weight_only_keeps_each_dtypes_contract(simulated, kind, dtype):
         assert_exact(op, simulated.inputs(op, 3, dtype))
 
 
-@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "int4"])
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "int4", "nvfp4", "int4_zp"])
 def test_gradients_reach_the_input_and_the_router(machine, kind):
     sampled(machine, kind, "tile")
     op = machine.compile(KINDS[kind].replace(activations="model"))
     errors = compare_gradients(op, machine.inputs(op, 13))
-    assert {"x", "router"} <= set(errors) and not {"down", "down_scale"} & set(errors)
+    assert {"x", "router"} <= set(errors) and not {"down", *KINDS[kind].scales} & set(errors)
     assert max(errors.values()) <= 2 * TOLERANCE[torch.bfloat16], errors
 
 
@@ -157,8 +161,9 @@ def test_a_quantised_spec_takes_plain_weights_too(simulated):
     assert distance(op(**tensors), plain.double())[1] <= TOLERANCE[torch.bfloat16]
 
 
-def test_autocast_leaves_codes_and_scales_alone(simulated):
-    op = simulated.compile(KINDS["fp8"])
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+def test_autocast_leaves_codes_and_scales_alone(simulated, kind):
+    op = simulated.compile(KINDS[kind])
     tensors = simulated.inputs(op, 3)
     with torch.autocast("cpu", torch.bfloat16):
         y = op(**tensors | {"x": tensors["x"].float()})
@@ -183,7 +188,9 @@ def test_mistakes_are_named(simulated):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_packed_graph_survives_its_text(form):
-    text = to_text(Definition(LAYER.quantized(form, "fp8" if "fp8" in form else None)).graph())
+    text = to_text(
+        Definition(moec.LayerSpec(128, 256, 3, 2, shared=128).quantized(form, "fp8" if "fp8" in form else None)).graph()
+    )
     assert f"x {form}>" in text and to_text(parse_graph(text)) == text
 
 

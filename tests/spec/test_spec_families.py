@@ -91,7 +91,7 @@ def test_a_preset_is_its_published_config_at_every_layer(file, preset):
 
 def test_a_quantised_config_is_its_preset_in_another_format():
     assert LayerSpec.load(published("Qwen3-30B-A3B-FP8")) == LayerSpec.load("qwen3-30b").quantized("fp8", "fp8")
-    assert LayerSpec.load(published("Kimi-K2.6-NVFP4"), weights="model") == LayerSpec.load("kimi-k2", weights="model")
+    assert LayerSpec.load(published("Kimi-K2.6-NVFP4")) == LayerSpec.load("kimi-k2.6").replace(weights="nvfp4")
 
 
 def test_published_configs_without_a_preset():
@@ -107,7 +107,6 @@ def test_published_configs_without_a_preset():
         ("Qwen3-8B", "'qwen3' is dense"),
         ("Kimi-K3", "'kimi_k3'"),
         ("switch-c-2048", "'switch_transformers'"),
-        ("Kimi-K2.6-NVFP4", "nvfp4.*which moec lacks"),
         ("LongCat-Flash-Lite", "no model_type"),
     ],
 )

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from moec.errors import SpecError
-from moec.ir.formats import FORMATS
 from moec.spec import PRESETS, LayerSpec, presets
 from tests.support import ROOT
 
@@ -83,20 +82,12 @@ def test_presets_carry_their_published_formats():
     ],
 )
 def test_a_config_gives_the_formats(quantization, expected):
-    assert_formats(lambda: read(quantization), expected)
-
-
-def assert_formats(load, expected):
-    if lacking := [name for name in expected if name not in ("model", *FORMATS)]:
-        with pytest.raises(SpecError, match=f"'{lacking[0]}', which moec lacks"):
-            load()
-    else:
-        assert formats(load()) == expected
+    assert formats(read(quantization)) == expected
 
 
 def test_a_name_for_the_router_does_not_spare_a_projection_that_is_called_otherwise():
-    config = presets.CONFIGS["mixtral-8x7b"] | {"quantization_config": compressed(INT4, ignore=["re:.*gate"])}
-    assert LayerSpec.from_config(config).weights == "int4"
+    config = presets.CONFIGS["mixtral-8x7b"] | {"quantization_config": AWQ | dict(modules_to_not_convert=["gate"])}
+    assert LayerSpec.from_config(config).weights == "int4_64_zp"
 
 
 def folder(path, quantization=None, **files):
@@ -117,7 +108,7 @@ def folder(path, quantization=None, **files):
 )
 def test_a_format_may_be_named_only_beside_the_config(tmp_path, files, weights):
     for source in (folder(tmp_path, **files), tmp_path / "config.json"):
-        assert_formats(lambda source=source: LayerSpec.load(source), (weights, weights, "model"))
+        assert formats(LayerSpec.load(source)) == (weights, weights, "model")
 
 
 def test_whatever_else_speaks_of_quantisation_is_refused(tmp_path):
@@ -150,7 +141,7 @@ FOLDERS = {
 def test_a_published_folder_loads_with_its_true_format(name):
     if not (path := ROOT.parent / "shared" / "configs" / "folders" / name).exists():
         pytest.skip("the published configs are not beside this checkout")
-    assert_formats(lambda: LayerSpec.load(path), FOLDERS[name])
+    assert formats(LayerSpec.load(path)) == FOLDERS[name]
 
 
 def test_a_spared_first_layer_is_not_the_ordinary_one():

@@ -16,7 +16,7 @@ FP8 = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_b
 
 
 def _compressed(format, weights, ignore):
-    groups = {"group_0": dict(targets=["Linear"], weights=weights | dict(symmetric=True))}
+    groups = {"group_0": dict(targets=["Linear"], weights=dict(symmetric=True) | weights)}
     return dict(quant_method="compressed-tensors", format=format, config_groups=groups, ignore=ignore)
 
 
@@ -26,6 +26,13 @@ INT4 = _compressed(
     ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*", "re:.*lm_head.*"],
 )
 CHANNEL = _compressed("float-quantized", dict(type="float", num_bits=8, strategy="channel"), ["lm_head"])
+
+NVFP4 = _compressed("nvfp4-pack-quantized", dict(type="float", num_bits=4, strategy="tensor_group", group_size=16), [])
+ASYMMETRIC = _compressed(
+    "pack-quantized", dict(type="int", num_bits=4, strategy="group", group_size=32, symmetric=False), []
+)
+GPTQ = dict(quant_method="gptq", bits=4, group_size=32, sym=False, desc_act=False)
+AWQ = dict(quant_method="awq", bits=4, group_size=32, zero_point=True, version="gemm")
 
 
 def codes(*shape, every=False):
@@ -91,6 +98,73 @@ def int4(rows, columns, every=False):
     return {"weight_packed": weight, "weight_scale": scale, "weight_shape": shape}, value
 
 
+def fp8_tensor(rows, columns, every=False):
+    weight, scale = codes(rows, columns, every=every).view(torch.float8_e4m3fn), (1 + torch.rand(())) / 2048
+    return {"weight": weight, "weight_scale": scale, "input_scale": torch.rand(())}, weight.float() * scale
+
+
+def _compressed_tensors_decodes(tensors, config):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    scheme = QuantizationScheme(**config["config_groups"]["group_0"])
+    return BaseCompressor.get_value_from_registry(config["format"]).decompress(tensors, scheme)["weight"].float()
+
+
+def nvfp4(rows, columns, every=False):
+    """The second scale is a power of two, since compressed-tensors decodes to bfloat16, which then rounds nothing."""
+    scale = torch.randint(0 if every else 0x60, 0x7F, (rows, columns // 16), dtype=torch.uint8).view(
+        torch.float8_e4m3fn
+    )
+    tensors = {"weight_packed": codes(rows, columns // 2, every=True), "weight_scale": scale}
+    tensors |= {"weight_global_scale": 2.0 ** torch.randint(12, 15, (1,)), "input_global_scale": torch.rand(1)}
+    return tensors, _compressed_tensors_decodes(tensors, NVFP4)
+
+
+def modelopt_nvfp4(rows, columns, every=False):
+    (weight, scale, inverse, _), value = (found := nvfp4(rows, columns, every))[0].values(), found[1]
+    return {
+        "weight": weight,
+        "weight_scale": scale,
+        "weight_scale_2": 1 / inverse[0],
+        "input_scale": torch.rand(()),
+    }, value
+
+
+def asymmetric(rows, columns, every=False):
+    tensors = int4(rows, columns)[0]
+    tensors["weight_zero_point"] = torch.randint(-(2**31), 2**31, (rows // 8, columns // 32), dtype=torch.int32)
+    return tensors, _compressed_tensors_decodes(tensors | {"weight_scale": tensors["weight_scale"].float()}, ASYMMETRIC)
+
+
+def _words(nibbles, order=range(8)):
+    """Eight neighbours along the last dimension to an int32, whose nth nibble is the `order[n]`th."""
+    return sum(nibbles[..., at::8] << 4 * n for n, at in enumerate(order)).to(torch.int32)
+
+
+def _integers(rows, columns, group, symmetric=False):
+    """Codes [in, out], zero points and scales [groups, out], and the matrix."""
+    values, scales = torch.randint(16, (columns, rows)), ((1 + torch.rand(columns // group, rows)) / 64).half()
+    zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(16, scales.shape)
+    return (
+        values,
+        zeros,
+        scales,
+        ((values - zeros.repeat_interleave(group, 0)) * scales.float().repeat_interleave(group, 0)).T,
+    )
+
+
+def gptq(rows, columns, every=False, group=32, symmetric=False):
+    values, zeros, scales, value = _integers(rows, columns, group, symmetric)
+    tensors = {"qweight": _words(values.T).T, "qzeros": _words(zeros) - 0x11111111, "scales": scales}
+    return tensors | {"g_idx": torch.arange(columns, dtype=torch.int32) // group}, value
+
+
+def awq(rows, columns, every=False, group=32):
+    (values, zeros, scales, value), order = _integers(rows, columns, group), (0, 2, 4, 6, 1, 3, 5, 7)
+    return {"qweight": _words(values, order), "qzeros": _words(zeros, order), "scales": scales}, value
+
+
 def gpt_oss_stack(experts, rows, columns, every=False):
     blocks = codes(experts, rows, columns // 32, 16, every=True)
     scales = exponents(experts, rows, columns // 32, every=every)
@@ -153,6 +227,17 @@ LAYOUTS = {
         dict(model_type="deepseek_v3", quantization_config=CHANNEL),
     ),
     "gpt-oss": None,
+    **{
+        name: ("model.layers.1.mlp", _PROJ, kind, kind, dict(model_type="deepseek_v3", quantization_config=config))
+        for name, kind, config in [
+            ("static fp8", fp8_tensor, dict(quant_method="modelopt", quant_algo="FP8")),
+            ("modelopt", modelopt_nvfp4, dict(quant_method="modelopt", quant_algo="NVFP4")),
+            ("nvfp4", nvfp4, NVFP4),
+            ("asymmetric", asymmetric, ASYMMETRIC),
+            ("gptq", gptq, GPTQ),
+            ("awq", awq, AWQ),
+        ]
+    },
 }
 
 
@@ -162,7 +247,7 @@ def layer(layout, hidden=128, width=160, experts=4, every=False):
     sizes = dict(hidden_size=hidden, num_hidden_layers=2, num_experts_per_tok=2, dtype="bfloat16")
     if layout == "gpt-oss":
         return _gpt_oss(sizes, hidden, width, experts, every)
-    block, names, routed, shared, keys = LAYOUTS[layout]
+    block, names, routed, shared, keys = LAYOUTS[layout] if isinstance(layout, str) else layout
     config = sizes | keys | dict(moe_intermediate_size=width, n_routed_experts=experts, n_group=1, topk_group=1)
     config |= dict(first_k_dense_replace=1, num_hash_layers=1)
     made = Written({"model_type": "kimi_k25", "text_config": config} if layout == "kimi-k2.6" else config)
@@ -196,8 +281,8 @@ def decoded(spec, tensors):
     values = {name: tensor.float() for name, tensor in tensors.items() if name not in spec.scales}
     for name, form in packed_formats(spec).items():
         halves = (2 if name.endswith("gate_up") else 1, -1)
-        pair = tensors[name].unflatten(-2, halves), tensors[f"{name}_scale"].unflatten(-2, halves)
-        values[name] = dequantize(form.name, *pair).flatten(-3, -2)
+        stored = (tensors[name + end].unflatten(-2, halves) for end in ("", *(part.suffix for part in form.parts)))
+        values[name] = dequantize(form.name, *stored).flatten(-3, -2)
     return values
 
 

@@ -71,8 +71,11 @@ def packed_specs(draw):
     spec, formats = draw(specs()), one_of(("model", *FORMATS))
     weights, shared_weights = draw(one_of(tuple(FORMATS))), draw(formats) if spec.shared else "model"
     # Sizes that FP8 blocks divide or do not, and whole groups for the 4-bit formats.
-    four_bit = "4" in (weights[-1], shared_weights[-1])
-    width = one_of((32, 64, 96, 128, 160, 256, 288)) | (st.nothing() if four_bit else st.integers(17, 300))
+    group = max(
+        FORMATS[name].block[1] if "4" in name and "fp8" not in name else 1 for name in (weights, shared_weights)
+    )
+    usual = one_of(tuple(size for size in (32, 48, 64, 96, 128, 160, 192, 256, 288) if size % group == 0))
+    width = usual | (st.nothing() if group > 1 else st.integers(17, 300))
     sizes = {name: draw(width) for name in ("hidden", "intermediate", "shared") if getattr(spec, name)}
     activations = draw(one_of(("fp8", "model"))) if "fp8" in weights + shared_weights else "model"
     return spec.replace(**sizes, weights=weights, shared_weights=shared_weights, activations=activations)

@@ -104,7 +104,8 @@ def digest(item: Any, known: dict[Expr, str]) -> str:
 def _digest_of_parts(item: Any, known: dict[Expr, str]) -> str:
     if isinstance(item, Packed):
         form, code = FORMATS[item.format], Var("code", U8)
-        parts: Any = (item.strides, item.codes, item.scales, form.block, form.per_byte, form.decode(code, code, code))
+        decoding = form.decode(code, code, *[code] * len(item.parts))
+        parts: Any = (item.strides, item.codes, item.parts, form.block, form.per_byte, form.scale_dtype, decoding)
     elif isinstance(item, Buffer):
         parts = (item.name, item.dtype, item.strides)  # code depends on neither its size nor its alignment
     elif dataclasses.is_dataclass(item):

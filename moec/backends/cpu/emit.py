@@ -285,9 +285,9 @@ class _Emitter:
     def matrix(self, corner: Load) -> Matrix:
         packed, (*outer, row, column) = corner.buffer, corner.index
         assert isinstance(packed, Packed)
-        starts = (self.offset(view.load(*outer, ZERO, ZERO)) for view in (packed.codes, packed.scales))
+        starts = [self.offset(view.load(*outer, ZERO, ZERO)) for view in (packed.codes, *packed.parts)]
         place = (index(self.value(at)) for at in (row, column))
-        return Matrix(self.code, self.form, packed, self.memories, *starts, *place)
+        return Matrix(self.code, self.form, packed, self.memories, starts, *place)
 
     def value(self, value: Expr, name: str = "value") -> Value:
         if isinstance(value, Const):

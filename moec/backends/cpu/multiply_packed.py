@@ -16,6 +16,7 @@ from moec.backends.tirx.code import LINE_BYTES, Code, Memory, Value, index, load
 from moec.backends.tirx.scalars import convert, multiply_add, spread, type_name, widen
 from moec.ir.dtype import BF16, F32
 
+_BF16_MINUS_ONE = 0xBF80
 _PREFETCH_BYTES = 2048  # far, since decoding leaves the processor little room to run ahead by itself
 
 
@@ -52,6 +53,8 @@ class _AlongDepth(AlongDepth):
             if in_pairs and isinstance(self.spans, Nibbles):
                 self.paired, self.order = True, self.spans.pair_order
             self.pack_left()
+            if self.matrix.format.zero_points:
+                self.sum_left()
             self.stream()
 
         def many() -> None:
@@ -85,6 +88,10 @@ class _AlongDepth(AlongDepth):
                 self.matrix.prefetch(column, at, _PREFETCH_BYTES)
                 # A scale multiplies the span's sum, and not each weight.
                 sums = [spread(tirx.const(-0.0, "float32"), self.width)] * height
+                if self.matrix.format.zero_points:  # and a zero point multiplies the sum of its block's inputs
+                    offsets = spans.offsets(column, at)
+                    totals = (load(self.totals, self.total_at(top + row, line), self.width) for row in range(height))
+                    sums = [tirx.Mul(total, offsets) for total in totals]
                 for part, vector in enumerate(decode(column, at)):
                     vector = code.let("right", vector)
                     for row in range(height):
@@ -96,6 +103,21 @@ class _AlongDepth(AlongDepth):
                     code.store(self.sums, slot, multiply_add(sums[row], scales, load(self.sums, slot)))
 
         return advance
+
+    def total_at(self, row: Value, line: Value) -> Value:
+        return (row * (self.row_length // self.span) + line) * self.width
+
+    def sum_left(self) -> None:
+        """For each span of each packed row, minus the sum of what each lane multiplies."""
+        code, size = self.code, self.width * (2 if self.paired else 1)
+        minus_one = tirx.const(_BF16_MINUS_ONE, "uint16") if self.paired else tirx.const(-1, "float32")
+        self.totals = code.temporary("totals", "float32", self.total_at(self.left.most, 0))
+        with code.loop("row", self.left.count) as row, code.loop("line", quotient(self.length, self.span)) as line:
+            total = spread(tirx.const(-0.0, "float32"), self.width)
+            for first in range(0, self.span, size):
+                inputs = load(self.packed, row * self.row_length + line * self.span + first, size)
+                total = code.let("total", multiply_add(inputs, spread(minus_one, size), total))
+            code.store(self.totals, self.total_at(row, line), total, self.width)
 
     def reused(self, columns: list[Value]) -> Advance:
         return partial(self.add_line, self.kept([partial(self.scaled, column) for column in columns]))

@@ -114,6 +114,10 @@ def check(module: nn.Module, spec: LayerSpec, entry: str, weights: Weights) -> B
             owner, _, name = path.rpartition(".")
             turned = weights.transposed and keyword in ("gate_up", "up", "down")
             setattr(replica.get_submodule(owner), name, tensor.mT if turned else tensor)
+        for path in dict(module.named_parameters()):
+            if path.endswith("activation_scale"):
+                owner, _, name = path.rpartition(".")
+                setattr(replica.get_submodule(owner), name, torch.ones(spec.experts))
 
         expected = interpret(graph, graph_inputs(graph, given | weights.read(replica)))["y"]
         y, paired = _call(replica, given)

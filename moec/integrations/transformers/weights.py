@@ -13,7 +13,7 @@ from moec.errors import SpecError
 from moec.integrations.transformers.zero import outline
 from moec.ir.formats import FORMATS, SUFFIXES
 from moec.spec import LayerSpec
-from moec.spec.quantizers import fp8_blocks, lacks
+from moec.spec.quantizers import fp8_blocks
 
 _ROUTED = ("gate_up", "up", "down")
 _SCALES = tuple(keyword + suffix for keyword in _ROUTED for suffix in SUFFIXES)
@@ -70,9 +70,8 @@ def packing_of(experts: Any) -> Packing | None:
         if experts.down_proj_scale_inv.element_size() > 1:
             raise SpecError("its FP4 weights have scales that are not e8m0")
         return Packing("mxfp4", "model", dtype)
-    if (weights := fp8_blocks(experts.block_size)) not in FORMATS:
-        raise lacks(weights)
-    if experts.has_gate and experts.down_proj.shape[-1] % experts.block_size[0]:
+    weights = fp8_blocks(experts.block_size)
+    if experts.has_gate and experts.block_size and experts.down_proj.shape[-1] % experts.block_size[0]:
         raise SpecError("a block of its FP8 weights spans both `g` and `u`; moec.from_pretrained reads such models")
     return Packing(weights, "fp8", dtype)
 
@@ -101,6 +100,8 @@ class Weights:
         others = ("hash_table", *_ROUTED, *_SCALES) if packing else ("hash_table",)
         for path, tensor in (*module.named_parameters(), *module.named_buffers()):
             if path in ignore or not outline(tensor).numel():  # a shared expert may have no width
+                continue
+            if packing and path.endswith("activation_scale"):  # moec scales activations as they come
                 continue
             keyword = keyword_of(path)
             if type(tensor) not in (Tensor, nn.Parameter):
@@ -149,6 +150,8 @@ class Weights:
             for keyword in _ROUTED:
                 if keyword in tensors:
                     _as_codes(tensors, keyword)
+            if self.packing.weights == "fp8_tensor" and "gate_up" in tensors:  # transformers' halves share a scale
+                tensors["gate_up_scale"] = tensors["gate_up_scale"].expand(-1, 2, -1)
         elif self.transposed:
             first = "gate_up" if "gate_up" in tensors else "up"
             tensors[first], tensors["down"] = tensors[first].mT, tensors["down"].mT

@@ -5,7 +5,7 @@ A position in a block is found by shifting, which `broadcast_scales` recognises.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from moec.ir.dtype import F32
 from moec.ir.expr import TRUE, ZERO, Expr, call, cast
@@ -20,17 +20,21 @@ def _block(index: Expr, size: int | None) -> Expr:
     return ZERO if size is None else index >> size.bit_length() - 1
 
 
-def weight(form: Format, codes: View, scales: View, index: Index, guard: Expr) -> Expr:
-    *outer, row, column = index
+def weight(form: Format, stored: Sequence[View], index: Index, guard: Expr) -> Expr:
+    """`stored` holds the codes, and then each of the format's parts."""
+    (*outer, row, column), (codes, *parts) = index, stored
     per_word = form.per_byte * codes.buffer.dtype.size
     word = codes.load(*outer, row, _block(column, per_word), guard=guard)
-    scale = scales.load(*outer, _block(row, form.block[0]), _block(column, form.block[1]), guard=guard)
-    return form.decode(word, column & per_word - 1, scale)
+    values = (
+        view.load(*outer, _block(row, part.block[0]), _block(column, part.block[1]), guard=guard)
+        for view, part in zip(parts, form.parts, strict=True)
+    )
+    return form.decode(word, column & per_word - 1, *values)
 
 
-def whole(name: str, sizes: list[int], form: Format, codes: View, scales: View) -> Packed:
+def whole(name: str, sizes: list[int], form: Format, codes: View, *parts: View) -> Packed:
     like = dense(name, F32, *sizes)
-    return Packed(name, F32, like.shape, like.strides, "packed", format=form.name, codes=codes, scales=scales)
+    return Packed(name, F32, like.shape, like.strides, "packed", format=form.name, codes=codes, parts=parts)
 
 
 def quantized(value: Expr, place: Load, scales: Buffer, parts: Range, columns: Range) -> tuple[Store, ...]:

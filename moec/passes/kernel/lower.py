@@ -164,8 +164,7 @@ class _Lowering:
 
     def read(self, op: Op, *index: Expr, guard: Expr = TRUE) -> Expr:
         if isinstance(op, g.Decode) and op not in self.views:
-            codes, scales = (self.views[operand] for operand in op.operands)
-            return dequantise.weight(op.format, codes, scales, index, guard)
+            return dequantise.weight(op.format, [self.views[operand] for operand in op.operands], index, guard)
         if isinstance(op, g.Quantize):
             if op in self.scales:
                 return dequantise.stored_activation(self.views[op], self.scales[op], op.group, index, guard)

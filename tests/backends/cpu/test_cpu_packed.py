@@ -24,18 +24,28 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 VALUES = {
     "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
     "mxfp4": torch.tensor(E2M1 + [-value for value in E2M1]),
+    "nvfp4": torch.tensor(E2M1 + [-value for value in E2M1]),
     "int4": torch.arange(-8.0, 8.0),
 }
 
 
 def packed(name):
-    """Codes, scales and the weights that they stand for. Each code is at each position, and two rows hold a NaN."""
+    """The op's tensors, and the weights that they stand for. Each code is at each position, and two rows hold a NaN."""
     form, values = FORMATS[name], VALUES[name.partition("_")[0]]
-    generator, width = torch.Generator().manual_seed(0), 32 * GROUPS + 5 * (form.dtype == F8)
+    group = form.block[1] if form.per_byte > 1 else 32
+    generator, width = (
+        torch.Generator().manual_seed(0),
+        {16: 19, 32: GROUPS, 64: 5, 128: 3}[group] * group + 5 * (form.dtype == F8),
+    )
     finite = values.isfinite().nonzero()[:, 0]
     codes = finite[(torch.randint(256, (width,), generator=generator) + torch.arange(OUT)[:, None]) % len(finite)]
-    shape = form.scale_shape(OUT, width)
-    if form.scale_dtype:
+    shape, tensors = form.scale_shape(OUT, width), {}
+    if form.scale_dtype == F8:
+        stored = torch.randint(0x7F, shape, generator=generator, dtype=torch.uint8)
+        stored[3, 1] = stored[-1, -1] = 0x7F
+        stored, tensors["weight_scale_2"] = stored.view(torch.float8_e4m3fn), torch.tensor([[0.375]])
+        scales = stored.float() * 0.375
+    elif form.scale_dtype:
         stored = torch.randint(110, 130, shape, generator=generator, dtype=torch.uint8)
         stored[3, 1] = stored[-1, -1] = 255
         scales = stored.view(torch.float8_e8m0fnu).float()
@@ -43,16 +53,20 @@ def packed(name):
         stored = scales = torch.rand(shape, generator=generator).add(0.5).bfloat16()
     if form.dtype == F8:
         codes[3, 40], codes[-1, -1] = 0x7F, 0xFF
-    rows, columns = form.block_of(width)
-    weights = values[codes] * scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:OUT, :width]
+    weights, (rows, columns) = values[codes], form.parts[0].block_of(OUT, width)
+    if form.zero_points:
+        tensors["weight_zero"] = torch.randint(16, shape, generator=generator, dtype=torch.uint8)
+        weights = codes.float() - tensors["weight_zero"].repeat_interleave(columns, 1)
+    weights = weights * scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:OUT, :width]
     codes = codes if form.per_byte == 1 else codes[:, 0::2] | codes[:, 1::2] << 4
-    return codes.to(torch.uint8).view(form.dtype.to_torch()), stored, weights
+    return tensors | dict(weight=codes.to(torch.uint8).view(form.dtype.to_torch()), weight_scale=stored), weights
 
 
 def product(name, width, **tiling):
     hidden = g.Dim("hidden", width)
     codes = g.tensor("weight", g.Dim("out", OUT), hidden, element=g.Element(name))
-    weight = g.Decode((codes, g.Input((), g.scale_type(codes.type), name="weight_scale")))
+    parts = [g.Input((), kind, name=f"weight{end}") for end, kind in g.part_types(codes.type).items()]
+    weight = g.Decode((codes, *parts))
     y = g.elementwise(lambda y: y, g.Linear((g.tensor("x", g.TOKEN, hidden), weight)), element=g.Element.model)
     tiling = Tiling(**{"rows": 16, "cols": 128, "depth": 256} | tiling)
     return moec.compile(g.Graph({"y": y}), "cpu", schedule=Schedule("stream", dict.fromkeys(Kind, tiling), tiling.rows))
@@ -65,8 +79,8 @@ def assert_same(out, weights):
 
 
 def assert_decodes(name, dtype, arrange=lambda tensor: tensor, shares=(16, 5, 6, 7), backward=False, **tiling):
-    codes, scales, weights = packed(name)
-    op = partial(product(name, weights.shape[1], **tiling), weight=arrange(codes), weight_scale=arrange(scales))
+    tensors, weights = packed(name)
+    op = partial(product(name, weights.shape[1], **tiling), **{key: arrange(it) for key, it in tensors.items()})
     rows = torch.eye(weights.shape[1], dtype=dtype)
     for share in shares:  # many rows share a panel, and few decode as they go
         padded = torch.cat([rows, rows[: -len(rows) % share]])
@@ -81,6 +95,8 @@ SAMPLE = [(form, name, torch.float32) for form in forms.FORMS for name in VALUES
 SAMPLE += [
     ("avx512", "int4", torch.bfloat16),
     ("avx512", "fp8_32", torch.bfloat16),
+    ("avx512", "int4_128_zp", torch.bfloat16),
+    ("avx2", "int4_zp", torch.float32),
     ("avx2", "fp8_channel", torch.float16),
 ]
 CASES = itertools.product(forms.FORMS, FORMATS, [torch.bfloat16, torch.float16, torch.float32])
@@ -107,7 +123,7 @@ def test_batch_invariance_holds_where_few_rows_would_round_differently(name, use
     use_form(runnable("avx512"))
     hidden = g.Dim("hidden", 32 * GROUPS)
     if name in FORMATS:
-        weights = dict(zip(("weight", "weight_scale"), packed(name), strict=False))
+        weights = packed(name)[0]
         graph = product(name, hidden.size).definition.layer
     else:
         weights = {"weight": torch.randn(hidden.size, OUT, dtype=torch.bfloat16).T}
