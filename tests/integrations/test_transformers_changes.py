@@ -291,3 +291,16 @@ def _bias_under_fsdp(model_type):
 @pytest.mark.parametrize("model_type", ["ernie4_5_moe", "deepseek_v3"])  # a parameter, and a buffer
 def test_update_bias_under_fsdp(ranks, model_type):
     ranks.run(2, _bias_under_fsdp, model_type)
+
+
+@pytest.mark.parametrize("switch", [moec.patch, lambda model: model.set_experts_implementation("moec")])
+@pytest.mark.parametrize("model_type", SHARED)
+def test_padding_adds_nothing_to_the_load(model_type, switch):
+    model, ids = fresh(model_type).train(), tiny.tokens()
+    switch(model)
+    model, mask = copy.deepcopy(model), torch.arange(7) < torch.tensor([[7], [3]])
+    model(ids, attention_mask=mask.long())
+    padded = moec.expert_load(model, reset=True)
+    model(ids[:1])
+    model.model(ids[1:, :3])
+    assert all(torch.equal(padded[name].counts, load.counts) for name, load in moec.expert_load(model).items())
