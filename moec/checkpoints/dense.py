@@ -20,10 +20,13 @@ _TELLING = ("weight_", "qzeros", "g_idx", "pre_quant_scale")
 
 
 def dense_tensors(checkpoint: Checkpoint, names: Iterable[str], dtype: torch.dtype) -> dict[str, Callable[[], Tensor]]:
-    """A function that reads each, under the name that it would have in an unquantised checkpoint."""
+    """A function that reads each, under the name that it would have in an unquantised checkpoint.
+
+    A matrix is checked only as it is read, since the model may have no use for it, as for multi-token prediction.
+    """
     found, used, names = {}, set(), list(names)
     for name in filter(partial(is_quantised, checkpoint), names):
-        found[f"{name.rpartition('.')[0]}.weight"] = _decoder(checkpoint, name, dtype)
+        found[f"{name.rpartition('.')[0]}.weight"] = partial(decoded, checkpoint, name, dtype)
         used |= set(beside(name, KNOWN))
     for name in names:
         end = name.rpartition(".")[2]
@@ -40,10 +43,6 @@ def is_quantised(checkpoint: Checkpoint, name: str) -> bool:
     return end in ("weight_packed", "qweight") or (end == "weight" and checkpoint.outline(name).element_size() == 1)
 
 
-def decoded(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:
-    return _decoder(checkpoint, name, dtype)()
-
-
 def _copied(checkpoint: Checkpoint, name: str) -> Tensor:
     tensor = checkpoint.view(name)
     if tensor.is_floating_point() and tensor.element_size() == 1:
@@ -52,7 +51,7 @@ def _copied(checkpoint: Checkpoint, name: str) -> Tensor:
     return tensor.clone()
 
 
-def _decoder(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Callable[[], Tensor]:
+def decoded(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:
     """The config gives each matrix's format, since a model's need not share one."""
     stored = checkpoint.outline(name)
     if stored.dim() != 2:
@@ -66,20 +65,15 @@ def _decoder(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Callable[
     if scheme == Scheme():
         raise checkpoint.error(name, f"is {stored.dtype}, but by the config it is unquantised")
     if scheme.weights == INT8:
-        return partial(_int8, checkpoint, name, dtype)
+        return _int8(checkpoint, name, dtype)
     form, (rows, columns) = FORMATS[scheme.weights], stored.shape
     if scheme.packing:
         rows, columns = (8 * columns, rows) if scheme.packing == "awq" else (columns, 8 * rows)
     else:
         columns *= stored.element_size() * form.per_byte
-    matrix = Matrix(Stored.open(checkpoint, name, form, scheme.packing, (rows, columns)), rows, columns)
-
-    def read() -> Tensor:
-        made = torch.empty(rows, columns, dtype=dtype, device="cpu")
-        matrix.copy_to(made)
-        return made
-
-    return read
+    made = torch.empty(rows, columns, dtype=dtype, device="cpu")
+    Matrix(Stored.open(checkpoint, name, form, scheme.packing, (rows, columns)), rows, columns).copy_to(made)
+    return made
 
 
 def _int8(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:

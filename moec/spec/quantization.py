@@ -143,7 +143,7 @@ def _merged(model: Mapping[str, Any]) -> dict[str, Any]:
 def _sections(merged: Mapping[str, Any]) -> Iterable[tuple[str, tuple[str, Config]]]:
     """Each place that describes the quantisation, with its method and its keys."""
     for key in merged:
-        if re.search("quant(?!ile)", str(key).lower()) and key not in _KEYS:
+        if re.search("quant(?!ile|izers)", str(key).lower()) and key not in (*_KEYS, "_pre_quantization_dtype"):
             raise lacks(f"its config's key {key} describes")
     for place, values in ({key: merged[key] for key in _KEYS if key in merged} | merged.get(FILES_KEY, {})).items():
         if place not in (*_KEYS, *FILES):

@@ -88,3 +88,11 @@ def test_int8_attention_and_a_quantised_router_beside_int4_experts(tmp_path, mod
         moec.from_pretrained(checkpoints.write(folder, config | dict(quantization_config=said), tensors))
     with pytest.raises(CheckpointError, match="by the config it is unquantised"):
         moec.from_pretrained(checkpoints.write(folder, config, tensors))
+
+
+def test_a_quantised_matrix_that_the_model_does_not_use_is_not_read(tmp_path):
+    model = tiny.build("qwen3_moe", num_hidden_layers=1)
+    config, tensors = saved(model, tmp_path / "plain")
+    tensors |= {f"mtp.0.ffn.experts.0.w1.{end}": part for end, part in checkpoints.fp4(32, 64)[0].items()}
+    loaded = moec.from_pretrained(checkpoints.write(tmp_path / "more", config, tensors))
+    assert_same_bits(loaded.state_dict(), model.state_dict())
