@@ -52,8 +52,8 @@ def test_the_options_choose_the_formats(source, weights, activations, words):
 
 def test_an_override_passes_a_refused_format_and_keeps_weight_only_fp8(tmp_path):
     config, spec = tmp_path / "config.json", tmp_path / "layer.toml"
-    config.write_text(json.dumps(CONFIGS["olmoe"] | {"quantization_config": {"quant_method": "awq"}}))
-    with pytest.raises(SpecError, match="awq"):
+    config.write_text(json.dumps(CONFIGS["olmoe"] | {"quantization_config": {"quant_method": "hqq"}}))
+    with pytest.raises(SpecError, match="hqq"):
         common.load_layer(str(config))
     assert common.load_layer(str(config), weights="fp8").activations == "fp8"
     SPEC.quantized("fp8").save(spec)
@@ -64,7 +64,7 @@ def test_an_override_passes_a_refused_format_and_keeps_weight_only_fp8(tmp_path)
 @pytest.mark.parametrize(
     "arguments, cause",
     [
-        (["olmoe", "--weights", "nvfp4"], "'nvfp4' is unknown; the choices are bf16, fp8,"),
+        (["olmoe", "--weights", "nf4"], "'nf4' is unknown; the choices are bf16, fp8,"),
         (["olmoe", "--activations", "fp8"], "add --weights fp8"),
         (["layer.mlir", "--weights", "fp8"], "neither --weights"),
     ],

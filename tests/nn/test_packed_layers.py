@@ -133,7 +133,7 @@ def test_what_quantize_refuses_it_leaves_whole():
     for what, weights, error, message in [
         (model, "int4", InputError, "`1.down` holds a NaN"),
         (model, None, InputError, "no weight format"),
-        (model, "nvfp4", InputError, "unknown weight format 'nvfp4'"),
+        (model, "nf4", InputError, "unknown weight format 'nf4'"),
         (packed("fp8"), "int4", InputError, "packed already"),
         (moec.MoE(PLAIN, "meta"), "int4", InputError, "not loaded"),
         (moec.MoE(PLAIN.replace(hidden=48)), "int4", SpecError, "groups of 32"),
