@@ -9,6 +9,7 @@ import argparse
 import random
 import sys
 import traceback
+from collections import Counter
 from dataclasses import replace
 
 import hypothesis
@@ -64,8 +65,8 @@ def run_case(machine, op, call, source):
 
 
 def fuzz(machine, family, programs, each, seed=0):
-    """How many cases ran, and a description of each program that failed."""
-    cases, failures, seen = 0, [], set()
+    """How many cases had each outcome, and a description of each program that failed."""
+    outcomes, failures, seen = Counter(), [], set()
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -77,7 +78,6 @@ def fuzz(machine, family, programs, each, seed=0):
     )
     @hypothesis.given(calls(family, packed=machine.backend == "auto"))
     def check(call):
-        nonlocal cases
         hypothesis.assume(call.spec not in seen)  # hypothesis likes to vary one thing at a time
         seen.add(call.spec)
         source = random.Random(call.seed)
@@ -86,13 +86,15 @@ def fuzz(machine, family, programs, each, seed=0):
         try:
             for _ in range(each):
                 run_case(machine, op, call, source)
-                cases += 1
+                outcomes["passed"] += 1
         except Exception as error:
-            hypothesis.assume(not (isinstance(error, TargetError) and "bytes of shared memory" in str(error)))
+            if isinstance(error, TargetError) and "bytes of shared memory" in str(error):
+                outcomes["skipped: the random schedule needs too much shared memory"] += each
+                hypothesis.reject()
             failures.append(f"{call}\n{traceback.format_exc(-2, chain=False)}")
 
     check()
-    return cases, failures
+    return outcomes, failures
 
 
 def main():
@@ -107,8 +109,8 @@ def main():
     failed = False
     for family in FAMILIES:
         programs = -(-options.programs // len(FAMILIES))
-        cases, failures = fuzz(machines[options.machine], family, programs, options.each, options.seed)
-        print(*failures, f"{family}: {cases} cases passed, {len(failures)} programs failed", sep="\n", flush=True)
+        outcomes, failures = fuzz(machines[options.machine], family, programs, options.each, options.seed)
+        print(*failures, f"{family}: cases {dict(outcomes)}, {len(failures)} programs failed", sep="\n", flush=True)
         failed |= bool(failures)
     return failed
 

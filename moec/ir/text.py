@@ -127,6 +127,8 @@ def _body(body: t.Body, writer: Writer) -> None:
                     writer.lines.append(f"yield {', '.join(writer.value(fold.args[0]) for fold in folds)}")
                 for result in item.results:
                     writer.call_it(result.name, result.value)
+            case t.Let(name=""):  # it only asks for the value here
+                writer.lines.append(f"early {writer.value(item.value)}")
             case t.Let():
                 writer.define(item.name, item.value)
             case t.Instruction():

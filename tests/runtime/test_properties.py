@@ -1,9 +1,10 @@
-"""Random specs, schedules and layouts against the interpreter: a slice of what `fuzz.py` runs."""
+"""Random specs, graphs, schedules and layouts against the interpreter: a slice of what the fuzzers run."""
 
 import pytest
 import torch
 
 from moec.runtime.check import compare
+from tests import fuzz_graphs
 from tests.fuzz import fuzz
 from tests.support.machines import EVERYTHING, SMALL, TOKENS, only
 
@@ -11,8 +12,13 @@ EXAMPLES = {"simulated": 12, "gpu": 5, "cpu": 3 if EVERYTHING else 2}  # a build
 
 
 def test_random_calls_match_the_interpreter(machine, family):
-    cases, failures = fuzz(machine, family, EXAMPLES[machine.name], each=2)
-    assert cases and not failures
+    outcomes, failures = fuzz(machine, family, EXAMPLES[machine.name], each=2)
+    assert outcomes["passed"] and not failures
+
+
+def test_random_graphs_match_the_interpreter(machine):
+    outcomes, failures = fuzz_graphs.fuzz(machine, range(18, 18 + 2 * EXAMPLES[machine.name]))
+    assert outcomes["passed"] >= outcomes.total() / 2 and not failures
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

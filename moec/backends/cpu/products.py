@@ -1,4 +1,7 @@
-"""Find the sums of products that run straight from memory, so that each gets a micro-kernel for its whole depth."""
+"""Find the sums of products that run straight from memory, so that each gets a micro-kernel for its whole depth.
+
+    fold %start: dot(@x[%row<16>, %start + %k], @w[%col<64>, %start + %k])    =>    product(@x[%row, 0], @w[%col, 0])
+"""
 
 from __future__ import annotations
 

@@ -125,7 +125,8 @@ def _k_steps(code: Code) -> list[list[Instruction]]:
     """
     cycles: list[list[int]] = []
     for number in reversed(code.where(is_matrix)):
-        if not any(number in cycle for cycle in cycles) and (found := code.shortest_cycle(number)):
+        # A product after the main loop, such as a low-rank term, has a cycle that goes through that loop too.
+        if (found := code.shortest_cycle(number)) and all(len(found) < len(one) for one in cycles if number in one):
             cycles.append(found)
 
     def encloses(outer: list[int], inner: list[int]) -> bool:

@@ -100,15 +100,15 @@ class Materialised:
                 return multiplies or has(g.Combine)
             case g.GroupedOuter() if has(g.Spread):
                 return True
-        if _is_matrix_product(reader) and operand.type.per_token:
-            # Arithmetic on a product's operand would be repeated for each of its column tiles. A gathered operand
-            # bears that, since storing it would copy every token k times.
-            computes = any(isinstance(op, g.Map) and op.body is not op.arguments[0] for op in work)
-            if computes and not any(isinstance(op, g.Permute) and len(op.dims) == 2 for op in work):
+        computes = any(isinstance(op, g.Map) and op.body is not op.arguments[0] for op in work)
+        if computes and _is_matrix_product(reader) and operand.type.per_token:
+            # Arithmetic on a product's operand would be repeated for each of its column tiles. One that only gathers
+            # tokens bears that, since storing it would copy every token k times.
+            rows = {one for op in work for one in op.operands if one.dims == operand.dims}
+            if not (has(g.Permute) and rows and all(one in work for one in rows)):
                 return True
-        if isinstance(reader, g.Permute) and len(operand.dims) == 2 and operand.dims[1] not in self.short:
-            # Before it is gathered, a token's row costs a k-th as much to compute and store.
-            return any(isinstance(op, g.Map) and op.body is not op.arguments[0] for op in work) or has(*_COSTLY)
+        if computes and isinstance(reader, g.Permute) and len(operand.dims) == 2 and operand.dims[1] not in self.short:
+            return True  # before it is gathered, a token's row costs a k-th as much to compute and to store
         return has(*_COSTLY)
 
     def _rounded_product(self, op: Op) -> Op:

@@ -150,7 +150,9 @@ def _total(parts: list[Op]) -> Op:
     # Products over the same depth are added first, so that they can share one loop and one accumulator.
     groups: dict[object, list[Op]] = {}
     for part in parts:
-        groups.setdefault(part.operands[0].dims if isinstance(part, g.Linear) else part, []).append(part)
+        groups.setdefault(part.operands[0].dims if isinstance(part, g.Linear | g.GroupedGemm) else part, []).append(
+            part
+        )
     sums = [add(group) for group in groups.values()]
     dense = [isinstance(group[0], g.Linear) and len(groups) > 1 for group in groups.values()]
     return add([_rounded(value) if rounds else value for value, rounds in zip(sums, dense, strict=True)])

@@ -285,6 +285,10 @@ class _Lowering:
                     op.operands[1].operands[0].dims[1], Role.unit if self.problem(op).kind == Kind.row else Role.whole
                 )
                 row, used = self.rows.locate(point[0], slot)
+                if (
+                    self.sorts and first.operands and first not in self.stored
+                ):  # what is computed here has no one load to guard
+                    row = tuple(where(used, part, 0) for part in row)
                 term = read(first, *row, point[1], guard=used if self.sorts else TRUE)
                 for gates in op.operands[2:]:
                     term *= read(gates, point[0], slot)

@@ -1,14 +1,15 @@
-"""A sum of two products over the same depth keeps one accumulator.
+"""A sum of products keeps one accumulator.
 
     fold(dot(%a, %b)) + fold(dot(%c, %d))    =>    fold(dot(%a, %b) + dot(%c, %d))
 
 Where the two read the halves of stacked buffers, they become one loop of twice the length, with one product a step.
+A product with no loop, such as a low-rank term, is added last, so that it can accumulate onto the others' result.
 """
 
 from __future__ import annotations
 
-from moec.ir.dtype import I32
-from moec.ir.expr import ONE, ZERO, Const, Expr, Var, const, is_call, rewrite, substitute
+from moec.ir.dtype import F32, I32
+from moec.ir.expr import ONE, ZERO, Const, Expr, Var, const, is_call, rewrite, substitute, terms
 from moec.ir.kernel import Load, Program
 from moec.ir.tile import Dot, Fold, TileKernel, map_program
 
@@ -28,13 +29,31 @@ def chain_halves(program: Program[TileKernel]) -> Program[TileKernel]:
 
 
 def _chain(node: Expr) -> Expr | None:
-    if not is_call(node, "add"):
+    if not is_call(node, "add") or node.dtype != F32:
         return None
-    a, b = node.args
-    if not (isinstance(a, Fold) and isinstance(b, Fold) and isinstance(a.args[0], Dot) and isinstance(b.args[0], Dot)):
+    added = terms(node)
+    loops = [term for term in added if isinstance(term, Fold) and is_product_sum(term.args[0]) and term.op == "add"]
+    dots = [term for term in added if isinstance(term, Dot)]
+    if len(loops) + len(dots) < 2:
         return None
-    if b.with_args((a.args[0], *b.args[1:])) is not a:
-        return None
+    merged: list[Fold] = []
+    for loop in loops:
+        alike = next((n for n, one in enumerate(merged) if loop.with_args((one.args[0], *loop.args[1:])) is one), None)
+        if alike is None:
+            merged.append(loop)
+        else:
+            merged[alike] = _in_one_loop(merged[alike], loop)
+    first, *rest = [*merged, *dots, *(term for term in added if term not in loops and term not in dots)]
+    return sum(rest, first)
+
+
+def is_product_sum(value: Expr) -> bool:
+    """Whether it only adds up matrix products, and so can lie in one accumulator."""
+    products = (term.args[0] if isinstance(term, Fold) else term for term in terms(value))
+    return all(isinstance(term, Dot) for product in products for term in terms(product))
+
+
+def _in_one_loop(a: Fold, b: Fold) -> Fold:
     start, stop = a.args[1:]
     half = Var("half", I32)
     for first, second in ((a, b), (b, a)):
@@ -44,7 +63,7 @@ def _chain(node: Expr) -> Expr | None:
             steps, step = -(-int(stop.value) // a.step), Var(f"{a.var.name}_step", I32)
             body = substitute(either, {half: step // steps, a.var: step % steps * a.step})
             return a.replace(var=step, step=1, args=(body, ZERO, const(2 * steps)))
-    return a.with_args((a.args[0] + b.args[0], start, stop))
+    return a.replace(args=(a.args[0] + b.args[0], start, stop))
 
 
 def _in_half(dot: Expr, half: Expr) -> Expr:

@@ -117,8 +117,8 @@ def test_kernels_of_both_back_ends_mix_in_one_call():
 
 
 def test_random_calls_match_the_interpreter(family):
-    cases, failures = fuzz(SIMULATED_TVM, family, programs=25 if EVERYTHING else 3, each=1 + EVERYTHING)
-    assert cases and not failures
+    outcomes, failures = fuzz(SIMULATED_TVM, family, programs=25 if EVERYTHING else 3, each=1 + EVERYTHING)
+    assert outcomes["passed"] and not failures
 
 
 FAULTS = {

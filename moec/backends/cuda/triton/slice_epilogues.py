@@ -1,11 +1,15 @@
-"""Run a product's epilogue in column slices, so that fewer of its values are live at once."""
+"""Run a product's epilogue in column slices, so that fewer of its values are live at once.
+
+    store @y[%row, %col<128>] = f(%acc)    =>    store @y[%row, %col<64>] = f(half0(%acc))
+                                                 store @y[%row, 64 + %col<64>] = f(half1(%acc))
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from itertools import groupby
 
-from moec.ir.expr import Expr, cast, is_call, rewrite, walk, where
+from moec.ir.expr import Expr, cast, is_call, rewrite, terms, walk, where
 from moec.ir.kernel import Load, Program, Store
 from moec.ir.schedule import TritonTiling
 from moec.ir.tile import (
@@ -27,6 +31,7 @@ from moec.ir.tile import (
     map_kernels,
     operands,
 )
+from moec.passes.tile.chain_dots import is_product_sum
 
 _NARROWEST = 16
 
@@ -52,12 +57,8 @@ def _anchored(stores: list[Store]) -> list[Store]:
 
     Triton would compute one that does not in a second register layout, and all that leads to it twice.
     """
-    products = [
-        node
-        for store in stores
-        for node in walk(store.value)
-        if isinstance(node, Fold) and isinstance(node.args[0], Dot)
-    ]
+    nodes = walk(*(store.value for store in stores), into=lambda node: not is_product_sum(node))
+    products = [node for node in nodes if is_product_sum(node) and any(isinstance(one, Fold) for one in terms(node))]
 
     def anchored(store: Store) -> Store:
         alike = [product for product in products if lanes(product) == lanes(store.value)]
@@ -113,7 +114,7 @@ def _pieces(exprs: list[Expr], lane: Lane, slices: int) -> list[tuple[Lane, list
         if lane not in expr.free:
             return expr
         if expr not in memo:
-            if isinstance(expr, Fold | Dot | Part | Repeat | Join):
+            if isinstance(expr, Fold | Dot | Part | Repeat | Join) or is_product_sum(expr):
                 memo[expr] = Part(lane, index, narrow, (expr,))
             elif expr is lane:
                 memo[expr] = index * narrow.size + narrow

@@ -1,5 +1,7 @@
 """For TVM on Hopper: spread each lane over threads and registers.
 
+    store @y[%row<4>, %col<256>]    =>    mapped %row<4> as [t5 t6], %col<256> as [r r r t0 t1 t2 t3 t4]: store ...
+
 Lanes that meet in a value get different bits of the thread's number. So a broadcast costs nothing, and only a
 reduction moves data between threads.
 """

@@ -1,4 +1,8 @@
-"""For TVM on Hopper: which products `wgmma` takes, and which results leave through shared memory."""
+"""For TVM on Hopper: which products `wgmma` takes, and which results leave through shared memory.
+
+    place_products     dot(@x[%row<16>, %k], @w[%col<64>, %k])    =>    fold: dot(@w[%col<64>, %k], @x[%row<16>, %k])
+    stage_epilogues    store @y[%row<64>, %col<128>]              =>    store box(@y)[...], 16 rows to a warp
+"""
 
 from __future__ import annotations
 
