@@ -28,9 +28,12 @@ def count_work(
     hit = statistics.fmean(len(ids.unique()) for ids in routed)
     slots = statistics.fmean(len(ids) for ids in routed)
     tokens, hidden = len(routings[0]), spec.hidden
-    expert = (2 + spec.gated) * hidden * spec.intermediate
+    expert = (2 + spec.gated) * spec.routed_width * spec.intermediate
     weights, elements = [(hit * expert, spec.weights)], 2.0 * tokens * hidden
-    flops, between = 2 * slots * expert, slots * (spec.intermediate + hidden)
+    flops, between = 2 * slots * expert, slots * (spec.intermediate + spec.routed_width)
+    if spec.latent:
+        weights.append((2 * hidden * spec.latent, "model"))
+        flops, between = flops + 4 * tokens * hidden * spec.latent, between + 2 * tokens * spec.latent
     shared = (2 + spec.shared_gated) * hidden * spec.shared * (scope == "layer")
     if scope == "layer":
         weights += [(shared, spec.shared_weights), (spec.choices * hidden, "model")]

@@ -33,6 +33,9 @@ _SMALL = {
     "hash_table": ("gate.tid2eid",),
     "expert_scale": ("router.per_expert_scale",),
     "shared_gate": ("shared_expert_gate.weight",),
+    "latent_in": ("fc1_latent_proj.weight", "routed_expert_down_proj.weight"),
+    "latent_out": ("fc2_latent_proj.weight", "routed_expert_up_proj.weight"),
+    "latent_norm": ("routed_expert_norm.weight",),
 }
 _STACKS = {
     "gate_up": ("experts.gate_up_proj", "input_linear"),
@@ -110,7 +113,7 @@ class Block:
         return self._require(*_STACKS[keyword])
 
     def small(self, keyword: str, shape: Sequence[int | None]) -> Tensor:
-        """A tensor of the router, or a gate, as it is stored, or decoded to fp32 if that is quantised."""
+        """A tensor that is no expert's, as it is stored, or decoded to fp32 if that is quantised."""
         names = [self.prefix + end for end in _SMALL[keyword]]
         names += [it for name in names if name.endswith(".weight") for it in weight_names(name.removesuffix(".weight"))]
         name = self.checkpoint.require(*names)
@@ -127,14 +130,14 @@ class Block:
         """[experts, out], for "gate", "up" or "down"."""
         both = projection != "down" and self.spec.gated
         name = self.checkpoint.require(f"{self.prefix}experts.{'gate_up' if both else projection}_proj_bias")
-        size = self.spec.hidden if projection == "down" else self.spec.intermediate * (1 + both)
+        size = self.spec.routed_width if projection == "down" else self.spec.intermediate * (1 + both)
         expect_shape(self.checkpoint, name, (self.spec.experts, size))
         tensor = self.checkpoint.view(name)
         return half_of(tensor.T, int(projection == "up"), self._interleaved).T if both else tensor
 
     def routed(self, expert: int, projection: str) -> Matrix:
         spec, form = self.spec, FORMATS.get(self.spec.weights)
-        rows, columns = self._shape(projection, spec.intermediate)
+        rows, columns = _shape(projection, spec.routed_width, spec.intermediate)
         if not self.stacked:
             name = self._require(*(f"experts.{expert}.{stem}" for stem in PROJECTIONS[projection]))
             return Matrix(Stored.open(self.checkpoint, name, form, self._packing, (rows, columns)), rows, columns)
@@ -146,7 +149,10 @@ class Block:
         return self._one_half(matrix, projection) if halves == 2 else matrix
 
     def shared(self, projection: str) -> Matrix:
-        form, (rows, columns) = FORMATS.get(self.spec.shared_weights), self._shape(projection, self.spec.shared)
+        form, (rows, columns) = (
+            FORMATS.get(self.spec.shared_weights),
+            _shape(projection, self.spec.hidden, self.spec.shared),
+        )
         fused = self.checkpoint.first(*self._names([f"{owner}.gate_up_proj" for owner in self._shared]))
         if fused and projection != "down":
             stored = Stored.open(self.checkpoint, fused, form, self._shared_packing, (2 * rows, columns), halves=2)
@@ -154,12 +160,9 @@ class Block:
         name = self._require(*(f"{owner}.{stem}" for owner in self._shared for stem in PROJECTIONS[projection]))
         return Matrix(Stored.open(self.checkpoint, name, form, self._shared_packing, (rows, columns)), rows, columns)
 
-    def _shape(self, projection: str, width: int) -> tuple[int, int]:
-        return (self.spec.hidden, width) if projection == "down" else (width, self.spec.hidden)
-
     def transposed(self) -> bool:
         """Plain and FP8 stacks are [E, in, out] in some families. Where `down` is square, `gate_up` is not."""
-        hidden, width = self.spec.hidden, self.spec.intermediate
+        hidden, width = self.spec.routed_width, self.spec.intermediate
         if self.spec.weights not in ("model", "fp8", "fp8_tensor"):
             return False
         if hidden != width:
@@ -174,3 +177,7 @@ class Block:
         if height > 1 and not own and (interleaved or both.rows % height):
             raise self.checkpoint.error(both.stored.names[0], f"has blocks of {height} rows that span both `g` and `u`")
         return replace(both, half=int(projection == "up"), interleaved=interleaved)
+
+
+def _shape(projection: str, outer: int, width: int) -> tuple[int, int]:
+    return (outer, width) if projection == "down" else (width, outer)

@@ -76,9 +76,8 @@ def read_layer(
         elif not layout.has_tokens(graph, keyword):
             tensor = reader.block.small(keyword, layout.expected_shape(graph, keyword))
             # What a 16-bit model keeps in fp32 stays so, as rounding it would change the routing.
-            wide = keyword == "selection_bias" or (
-                keyword != "shared_gate" and tensor.dtype == torch.float32 != published
-            )
+            routes = keyword != "shared_gate" and not keyword.startswith("latent")
+            wide = keyword == "selection_bias" or (routes and tensor.dtype == torch.float32 != published)
             kept = torch.int64 if keyword == "hash_table" else torch.float32 if wide else reader.dtype
             tensors[keyword] = torch.empty(tensor.shape, dtype=kept, device=device).copy_(tensor)
     return Layer(spec, tensors, reader.dtype)
@@ -137,7 +136,8 @@ class Reader(NamedTuple):
 
     def _outline(self, keyword: str, matrices: list[Matrix]) -> dict[str, Tensor]:
         (width, form), stacked = self._share(keyword), keyword.endswith("gate_up")
-        shape = (self.spec.hidden, width) if keyword.endswith("down") else ((1 + stacked) * width, self.spec.hidden)
+        outer = self.spec.hidden if keyword.startswith("shared_") else self.spec.routed_width
+        shape = (outer, width) if keyword.endswith("down") else ((1 + stacked) * width, outer)
         weight = torch.empty(max(len(self.experts), 1), *shape, dtype=self.dtype, device="meta")
         made = list(pack(weight, form.name, stacked)) if form else [weight]
         if form and not form.scale_dtype and matrices and matrices[0].converts_exactly(form):
@@ -150,7 +150,7 @@ class Reader(NamedTuple):
 
     def bias(self, keyword: str) -> Tensor:
         """Only the first shard has the bias of `down`, which the sum of the shards must hold once."""
-        width = self.spec.hidden if keyword == "down_bias" else self.spec.intermediate
+        width = self.spec.routed_width if keyword == "down_bias" else self.spec.intermediate
         projections = _PROJECTIONS[keyword.removesuffix("_bias")]
         made = torch.zeros(len(self.experts), len(projections), width, dtype=self.dtype, device=self.device)
         for at, projection in enumerate(projections):

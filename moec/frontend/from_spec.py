@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
+from moec.errors import InputError
 from moec.ir import graph as g
 from moec.ir.expr import Expr, call, equal, maximum, where
 from moec.ir.formats import FORMATS, activation_group
@@ -54,18 +55,19 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) 
     values: dict[str, Op] = {}
     if entry == "experts":
         ids: Op = tensor("ids", TOKEN, layer.slot, element=Element.index)
-        parts = layer.routed(ids, tensor("gates", TOKEN, layer.slot, element=Element.f32))
+        parts = layer.projected(ids, tensor("gates", TOKEN, layer.slot, element=Element.f32))
     elif entry == "grouped":
         counts = tensor("counts", Dim("expert", spec.experts), element=Element.index)
-        parts = layer.routed(g.Expand((counts,), name="owner"), None)
+        rows = tensor("x", TOKEN, Dim("latent", spec.latent)) if spec.latent else layer.x
+        parts = layer.routed(rows, g.Expand((counts,), name="owner"), None)
     else:
         logits = layer.logits("router_logits" in given)
         scores, ids, gates = layer.route(logits, "ids" in given)
         chosen = elementwise(lambda e: e, ids, element=Element.index) if isinstance(ids, g.Input) else ids
         values = {"chosen": chosen, "gates": gates, "logits": logits, "scores": scores}
-        parts = layer.routed(ids, gates) + layer.shared()
+        parts = layer.projected(ids, gates) + layer.shared()
     if "residual" in given:
-        parts.append(tensor("residual", TOKEN, layer.hidden, element=Element.f32))
+        parts.append(tensor("residual", TOKEN, parts[0].dims[1], element=Element.f32))
     values["y"] = elementwise(lambda first, *rest: sum(rest, first), *parts, element=Element.model)
     return Graph({name: values[name] for name in ENTRIES[entry]})
 
@@ -137,8 +139,29 @@ class _Layer:
         powers = elementwise(lambda logit, peak: call("exp", logit - peak), logits, peak, name="powers")
         return elementwise(Expr.__truediv__, powers, g.Reduce((powers,), "sum", name="mass"), name="scores")
 
-    def routed(self, ids: Op, gates: Op | None) -> list[Op]:
-        spec, hidden = self.spec, self.hidden
+    def projected(self, ids: Op, gates: Op) -> list[Op]:
+        """The routed experts, between their latent projections if they have any."""
+        spec = self.spec
+        if not spec.latent:
+            return self.routed(self.x, ids, gates)
+        if spec.latent_norm and self.held:
+            raise InputError("a layer with latent_norm takes no `expert_map`, as the norm needs the sum over all ranks")
+        latent = Dim("latent", spec.latent)
+        narrow = g.Linear((self.x, tensor("latent_in", latent, self.hidden)), name="latent_in_out")
+        parts = self.routed(_rounded(narrow, "latent"), ids, gates)
+        total: Op = elementwise(lambda first, *rest: sum(rest, first), *parts, name="latent_sum")
+        if spec.latent_norm:
+            squares = g.Reduce((elementwise(lambda z: z * z, total, name="latent_squares"),), "sum")
+            total = elementwise(
+                lambda z, squares, weight: z / call("sqrt", squares / spec.latent + spec.latent_epsilon) * weight,
+                *(total, squares, tensor("latent_norm", latent, element=Element.f32)),
+                name="latent_normed",
+            )
+        back = tensor("latent_out", self.hidden, latent)
+        return [g.Linear((_rounded(total, "latent_result"), back), name="latent_out_out")]
+
+    def routed(self, x: Op, ids: Op, gates: Op | None) -> list[Op]:
+        spec, hidden = self.spec, x.dims[1]
         expert, inner = Dim("expert", self.held or spec.experts), Dim("inner", spec.intermediate)
         if self.held:
             places = tensor("expert_map", Dim("mapped", spec.experts), element=Element.index)
@@ -158,7 +181,7 @@ class _Layer:
                 value = elementwise(Expr.__add__, value, bias, name=f"{name}_biased")
             return value
 
-        rows = g.Permute((self.operand(self.x, spec.weights), order), name="rows")
+        rows = g.Permute((self.operand(x, spec.weights), order), name="rows")
         scale = g.Permute((on_input, order), name="row_gates") if on_input else None
         halves = [project(rows, name, inner, scale) for name in (["gate", "up"] if spec.gated else ["up"])]
         out = _rounded(project(self.activate(spec.activation_expr, halves, "act", spec.weights), "down", hidden), "out")
@@ -166,7 +189,7 @@ class _Layer:
         if spec.identity_experts and gates:
             kept = elementwise(lambda gate, e: where((e >= spec.experts) & (e < spec.choices), gate, 0.0), gates, ids)
             weight = g.Reduce((kept,), "sum", name="identity_weight")
-            parts.append(elementwise(Expr.__mul__, self.x, weight, name="identity"))
+            parts.append(elementwise(Expr.__mul__, x, weight, name="identity"))
         return parts
 
     def shared(self) -> list[Op]:

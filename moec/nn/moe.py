@@ -225,7 +225,7 @@ class MoE(nn.Module):
             tensor.copy_(torch.randperm(choices, device=device, generator=generator)[places])
         elif name.endswith("bias"):
             tensor.zero_()
-        elif name.endswith("scale"):
+        elif name.endswith(("scale", "norm")):
             tensor.fill_(1)
         else:
             bound = tensor.shape[-1] ** -0.5

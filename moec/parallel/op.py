@@ -155,7 +155,7 @@ class Call:
             if part is steps.experts:
                 like = [*(values[name] for name in names.sent.values()), values[names.ids[0]].int()]
                 made |= zip((*names.sent, names.ids[1]), parcel(like, len(like[0]))[1], strict=True)
-                made[names.returned] = torch.empty_like(values["x"])
+                made[names.returned] = values["x"].new_empty(values[names.sent[part.lead]].shape)
             else:
                 made |= zip(
                     part.graph.results, unwritten(*part.op.arguments("forward", part.inputs(values))), strict=True

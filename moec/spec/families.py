@@ -157,13 +157,36 @@ def _mistral4(config: Config) -> Fields:
 
 
 def _nemotron_h(config: Config) -> Fields:
-    config.expect(moe_latent_size=None, mlp_bias=False, n_shared_experts=1)
+    config.expect(mlp_bias=False, n_shared_experts=1)
     return dict(
         _sizes(config, "moe_intermediate_size", "n_routed_experts", "num_local_experts"),
         **_biased_sigmoid(config, (1, 1)),
         scale=config.number("routed_scaling_factor", 1.0),
         activation=config.activation("u", "mlp_hidden_act", "relu2"),
         shared=config.integer("moe_shared_expert_intermediate_size", low=0),
+        latent=config.integer("moe_latent_size") if config.has("moe_latent_size") else 0,
+    )
+
+
+def _kimi_k3(config: Config) -> Fields:
+    config.expect(moe_router_activation_func="sigmoid", topk_method="noaux_tc", hidden_act="situ")
+    sizes = _sizes(config, "moe_intermediate_size", "num_experts", top_k="num_experts_per_token")
+    count, kept = config.integer("num_expert_group", 1), config.integer("topk_group", 1)
+    caps = [config.number(key) for key in ("activation_situ_beta", "activation_situ_linear_beta")]
+    if min(caps) <= 0:
+        raise SpecError(f"activation_situ_beta and activation_situ_linear_beta must be positive, not {caps}")
+    return dict(
+        sizes,
+        score="sigmoid",
+        selection_bias=True,
+        groups=None if kept == count else (count, kept),
+        normalize=config.flag("moe_renormalize", True),
+        scale=config.number("routed_scaling_factor", 1.0),
+        activation="{0} * tanh(g / {0}) * sigmoid(g) * ({1} * tanh(u / {1}))".format(*caps),
+        shared=sizes["intermediate"] * config.integer("num_shared_experts", low=0),
+        latent=config.integer("routed_expert_hidden_size"),
+        latent_norm=config.flag("latent_moe_use_norm", False),
+        latent_epsilon=config.number("rms_norm_eps"),
     )
 
 
@@ -258,6 +281,7 @@ FAMILIES = {
     "granitemoe": Family(_granite),
     "jamba": Family(_jamba, layout.jamba),
     "kimi_k2": Family(_deepseek_v3, partial(layout.dense_first, default=3)),
+    "kimi_k3_text": Family(_kimi_k3, partial(layout.dense_first, default=0)),
     "lfm2_moe": Family(_lfm2, partial(layout.dense_first, default=2, key="num_dense_layers")),
     "llama4_text": Family(_llama4, layout.llama4),
     "longcat_flash": Family(_longcat, layout.longcat),
@@ -280,6 +304,7 @@ FAMILIES = {
 WRAPPERS = {
     "gemma4": "gemma4_text",
     "kimi_k25": "deepseek_v3",
+    "kimi_k3": "kimi_k3_text",  # it says kimi_linear, whose class in transformers is another layer
     "llama4": "llama4_text",
     "minimax_m3_vl": "minimax_m3_vl_text",
     "qwen3_5_moe": "qwen3_5_moe_text",

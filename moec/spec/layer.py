@@ -30,6 +30,7 @@ _RANGES = {
     "experts": (1, MAX_CHOICES),
     "top_k": (1, MAX_TOP_K),
     "shared": (0, MAX_WIDTH),
+    "latent": (0, MAX_WIDTH),
     "identity_experts": (0, MAX_CHOICES),
 }
 _OPTIONS = {
@@ -71,6 +72,9 @@ class LayerSpec:
     weights: str = "model"  # the format of the routed experts' packed weights; "model" is none
     shared_weights: str = "model"
     activations: Literal["model", "fp8"] = "model"  # "fp8": on Hopper, FP8 weights take FP8 products
+    latent: int = 0  # the width that tokens are projected to for the routed experts, and back from
+    latent_norm: bool = False  # an RMS norm with a weight, of the experts' sum, before it is projected back
+    latent_epsilon: float = 1e-5  # that norm's
     # The rows that a new hash table gets. The op takes a table of any height, so this sets no two layers apart.
     vocabulary: int | None = dataclasses.field(default=None, compare=False)
 
@@ -122,6 +126,10 @@ class LayerSpec:
         return (count, kept) if best == 2 else (count, kept, best)
 
     def _check_experts(self) -> None:
+        if self.latent_norm and not self.latent:
+            raise SpecError("latent_norm needs a latent projection, but its width, latent, is 0")
+        if self.latent_epsilon < 0:
+            raise SpecError(f"latent_epsilon must not be negative, but is {self.latent_epsilon}")
         if not self.shared and (self.shared_gate or self.shared_activation is not None):
             raise SpecError("shared_gate and shared_activation need a shared expert, but its width, shared, is 0")
         for name, text in (("activation", self.activation), ("shared_activation", self._shared_text)):
@@ -131,8 +139,9 @@ class LayerSpec:
     def _check_formats(self) -> None:
         if not self.shared:
             object.__setattr__(self, "shared_weights", "model")
-        for name, inner in ((self.weights, "intermediate"), (self.shared_weights, "shared")):
-            for size in ("hidden", inner) if name in FORMATS and FORMATS[name].per_byte > 1 else ():
+        routed = "latent" if self.latent else "hidden", "intermediate"
+        for name, sizes in ((self.weights, routed), (self.shared_weights, ("hidden", "shared"))):
+            for size in sizes if name in FORMATS and FORMATS[name].per_byte > 1 else ():
                 if getattr(self, size) % (group := FORMATS[name].block[1]):
                     raise SpecError(
                         f"{name} packs groups of {group}, which do not divide {size}, {getattr(self, size)}"
@@ -160,6 +169,11 @@ class LayerSpec:
     def choices(self) -> int:
         """The router's width."""
         return self.experts + self.identity_experts
+
+    @property
+    def routed_width(self) -> int:
+        """That of what a routed expert reads and writes."""
+        return self.latent or self.hidden
 
     @property
     def group_rule(self) -> tuple[int, int, int] | None:
@@ -205,9 +219,11 @@ class LayerSpec:
                 count, kept, best = self.group_rule
                 small = 4 if count >= 4 else min(count, 2)
                 groups = (small, small if kept == count else min(kept, small // 2), min(best, 3))
+        group = max(64, FORMATS[self.weights].block[1] or 0) if self.weights.startswith("int4") else 64
         return self.replace(
             hidden=min(self.hidden, 128),
-            intermediate=min(self.intermediate, 64),
+            intermediate=min(self.intermediate, group),
+            latent=min(self.latent, group),
             shared=min(self.shared, 128),
             top_k=min(self.top_k, 4),
             experts=experts,
@@ -224,6 +240,8 @@ class LayerSpec:
             return self
         if self.identity_experts:
             raise SpecError("a layer with identity_experts has no shards, as every shard would add their output")
+        if self.latent_norm:
+            raise SpecError("a layer with latent_norm has no shards, as the norm needs the sum of them all")
         intermediate, weights = _share(self.intermediate, self.weights, count)
         shared, shared_weights = _share(self.shared, self.shared_weights, count)
         return self.replace(intermediate=intermediate, weights=weights, shared=shared, shared_weights=shared_weights)

@@ -60,7 +60,7 @@ def test_a_loaded_layer_computes_what_its_weights_say(tmp_path, simulated, layou
         assert_close(layer(x), reference(layer.spec, made.values, x))
 
 
-@pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - {"kimi_k2"}))
+@pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - {"kimi_k2", "kimi_k3_text"}))
 def test_every_familys_naming(tmp_path, model_type):
     """transformers saves a model under its published names."""
     model = tiny.build(model_type, **{"llama4_text": dict(intermediate_size=64)}.get(model_type, {}))

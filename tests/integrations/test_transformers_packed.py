@@ -192,7 +192,7 @@ def test_a_faulty_model_is_refused_by_name(tmp_path):
 
 _SAMPLE = {"gpt_oss": "fp8", "granitemoe": "mxfp4", "llama4_text": "int4", "nemotron_h": "nvfp4", "phimoe": "fp8_32"}
 _SAMPLE |= {"step3p5": "int4_zp", "mixtral": "fp8_tensor"}
-_ALL = dict.fromkeys(sorted(set(FAMILIES) - {"kimi_k2"}), "int4")
+_ALL = dict.fromkeys(sorted(set(FAMILIES) - {"kimi_k2", "kimi_k3_text"}), "int4")
 
 
 @pytest.mark.parametrize(("model_type", "weights"), (_ALL | _SAMPLE if EVERYTHING else _SAMPLE).items())

@@ -48,7 +48,7 @@ def outcome(model, switch, expected):
     return calls.keys()
 
 
-@pytest.mark.parametrize("model_type", sorted({*tiny.interface_types(), *FAMILIES} - {"kimi_k2"}))
+@pytest.mark.parametrize("model_type", sorted({*tiny.interface_types(), *FAMILIES} - {"kimi_k2", "kimi_k3_text"}))
 def test_matches_or_is_refused_by_name(model_type):
     model = tiny.build(model_type)
     expected = tiny.run(model)

@@ -268,6 +268,7 @@ def test_bytes_saved_at_full_size(name):
             if not any(tensor is it for it in layer.state_dict(keep_vars=True).values())
         )
         rows = 0 if recompute else 4 * (spec.top_k * spec.intermediate + spec.shared)
+        rows += 0 if recompute else 8 * spec.latent  # the experts' input, and their sum before and after its norm
         assert 2 * spec.hidden < found / tokens <= 2 * spec.hidden + rows + 8 * spec.top_k
 
 

@@ -1,6 +1,7 @@
 """Specs read from model configs: published ones, and those that transformers writes."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -45,6 +46,8 @@ DIMENSIONS = {
     "gpt-oss-120b": (2880, 2880, 128, 4, 0, 1),
     "kimi-k2": (7168, 2048, 384, 8, 2048, 2.827),
     "kimi-k2.6": (7168, 2048, 384, 8, 2048, 2.827),
+    "kimi-k3": (7168, 3072, 896, 16, 6144, 1.0),
+    "nemotron-3-super": (4096, 2688, 512, 22, 5376, 5.0),
     "glm-4.5": (5120, 1536, 160, 8, 1536, 2.5),
     "glm-5.2": (6144, 2048, 256, 8, 2048, 2.5),
     "minimax-m3": (6144, 3072, 128, 4, 3072, 2),
@@ -94,6 +97,14 @@ def test_a_quantised_config_is_its_preset_in_another_format():
     assert LayerSpec.load(published("Kimi-K2.6-NVFP4")) == LayerSpec.load("kimi-k2.6").replace(weights="nvfp4")
 
 
+def test_the_latent_presets_are_their_published_configs():
+    load = partial(LayerSpec.load, weights="model")
+    for file, preset in (("Kimi-K3", "kimi-k3"), ("folders/Nemotron-3-Super-120B-A12B-FP8/config", "nemotron-3-super")):
+        for layer in (None, *range(94)):
+            assert outcome(load, published(file), layer) == outcome(load, preset, layer)
+    assert LayerSpec.load(published("Kimi-K3")) == LayerSpec.load("kimi-k3")
+
+
 def test_published_configs_without_a_preset():
     nemotron = LayerSpec.load(published("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"), layer=1)
     assert (nemotron.activation, nemotron.shared, nemotron.groups) == ("square(relu(u))", 3712, None)
@@ -105,7 +116,6 @@ def test_published_configs_without_a_preset():
     ("file", "message"),
     [
         ("Qwen3-8B", "'qwen3' is dense"),
-        ("Kimi-K3", "'kimi_k3'"),
         ("switch-c-2048", "'switch_transformers'"),
         ("LongCat-Flash-Lite", "no model_type"),
     ],
@@ -186,7 +196,7 @@ def test_which_layers_are_sparse(name, changes, sparse):
         ("deepseek_v4", dict(swiglu_limit=0), "swiglu_limit must be positive"),
         ("deepseek_v4", dict(mlp_layer_types=["moe"]), "1 entries for 4 layers"),
         ("gpt_oss", dict(swiglu_alpha="1 + g"), "swiglu_alpha must be a number"),
-        ("nemotron_h", dict(moe_latent_size=32), "moe_latent_size = 32"),
+        ("nemotron_h", dict(mlp_bias=True), "mlp_bias = True"),
         ("gemma4", dict(enable_moe_block=False), "model is dense"),
         ("longcat_flash", dict(zero_expert_type="zero"), "zero_expert_type = 'zero'"),
     ],
@@ -209,7 +219,7 @@ def test_a_misspelt_key_is_named(typed):
         LayerSpec.from_config(misspelt("hidden_size"))
 
 
-@pytest.mark.parametrize("model_type", sorted(set(families.FAMILIES) - {"kimi_k2"}))
+@pytest.mark.parametrize("model_type", sorted(set(families.FAMILIES) - {"kimi_k2", "kimi_k3_text"}))
 def test_an_absent_key_takes_transformers_default_or_is_refused(model_type):
     # These two have no usable default for some sizes.
     needed = {
@@ -229,7 +239,7 @@ def test_an_absent_key_takes_transformers_default_or_is_refused(model_type):
                 assert spec == expected, key
 
 
-@pytest.mark.parametrize("wrapper", sorted(set(families.WRAPPERS) - {"gemma4"}))
+@pytest.mark.parametrize("wrapper", sorted(set(families.WRAPPERS) - {"gemma4", "kimi_k3"}))
 def test_a_multimodal_config_gives_its_language_model(wrapper):
     config = transformers.AutoConfig.for_model(wrapper)
     assert LayerSpec.from_config(config) == LayerSpec.from_config(config.text_config)

@@ -42,6 +42,7 @@ def test_presets_carry_their_published_formats():
         "gpt-oss-120b": ("mxfp4", "model", "model"),
         "kimi-k2": ("fp8", "fp8", "fp8"),
         "kimi-k2.6": ("int4", "model", "model"),
+        "kimi-k3": ("mxfp4", "model", "model"),
     }
 
 
@@ -129,6 +130,7 @@ FOLDERS = {
     "MiniMax-M2.5": ("fp8", "model", "fp8"),
     "Mistral-Small-4-119B": PLAIN,
     "Nemotron-3-Nano-30B-A3B-NVFP4": ("nvfp4", "nvfp4", "model"),
+    "Nemotron-3-Super-120B-A12B-FP8": ("fp8_tensor", "fp8_tensor", "fp8"),
     "Qwen3-235B-A22B-NVFP4": ("nvfp4", "model", "model"),
     "Qwen3-30B-A3B-GPTQ-Int4": ("int4_128", "model", "model"),
     "Qwen3.5-18B-REAP-A3B": PLAIN,

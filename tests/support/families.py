@@ -48,6 +48,10 @@ _BLOCKS = {
     "olmoe": ("OlmoeSparseMoeBlock", dict(intermediate_size=WIDTH, num_experts=16, num_experts_per_tok=4)),
     "granitemoe": ("GraniteMoeMoE", dict(_PLAIN, num_experts_per_tok=4)),
     "nemotron_h": ("NemotronHMoE", dict(_GROUPED, moe_shared_expert_intermediate_size=SHARED)),
+    "nemotron_h_latent": (
+        "NemotronHMoE",
+        dict(_GROUPED, moe_shared_expert_intermediate_size=SHARED, moe_latent_size=32),
+    ),
     "gemma4": (None, dict(enable_moe_block=True, moe_intermediate_size=WIDTH, num_experts=12, top_k_experts=3)),
     # The floor is high enough to hold for some tokens.
     "ernie4_5_moe": (
@@ -65,6 +69,7 @@ _BLOCKS = {
 _MODEL_TYPES = {
     "deepseek_v4_hash": "deepseek_v4",
     "kimi_k2": "deepseek_v3",
+    "nemotron_h_latent": "nemotron_h",
     **{name: f"{name}_text" for name in ("llama4", "qwen3_5_moe", "qwen3_vl_moe", "minimax_m3_vl", "gemma4")},
 }
 FAMILIES = tuple(_BLOCKS)
@@ -153,4 +158,5 @@ def _random(keyword, shape, spec, generator):
         return noise
     # Pre-activations with a deviation of 6 often pass the clamps at 7 and 10.
     gain = 1.5 if keyword in ("router", "shared_gate") else 0.1 if keyword.endswith("down") else 6.0
+    gain = 1.0 if keyword.startswith("latent") else gain
     return noise * gain / shape[-1] ** 0.5

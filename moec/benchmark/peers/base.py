@@ -19,7 +19,7 @@ GPT_OSS = LayerSpec.load("gpt-oss-20b").activation
 
 ROUTED, SHARED = ("gate_up", "down"), ("shared_gate_up", "shared_down")
 
-_EXPERT_FIELDS = ("activation", "expert_bias", "weight_on", "identity_experts")
+_EXPERT_FIELDS = ("latent", "activation", "expert_bias", "weight_on", "identity_experts")
 _FORMAT_FIELDS = ("weights", "shared_weights", "activations")  # see `Peer.keeps`
 _Made = TypeVar("_Made")
 

@@ -93,7 +93,8 @@ def replicate(module: nn.Module, config_keys: set[str]) -> nn.Module:
 
 def check(module: nn.Module, spec: LayerSpec, entry: str, weights: Weights) -> Behaviour:
     """Raise unless the module computes this entry point of the spec."""
-    graph = build(spec.replace(hidden=_HIDDEN, intermediate=_WIDTH, shared=min(spec.shared, _WIDTH)), entry)
+    widths = dict(intermediate=_WIDTH, shared=min(spec.shared, _WIDTH), latent=spec.latent and _HIDDEN)
+    graph = build(spec.replace(hidden=_HIDDEN, **widths), entry)
     with probing():
         given = random_inputs(graph, _TOKENS, torch.float32)
         # Half of the features grow from token to token. Routers do not read those, lest their scores saturate and tie.

@@ -20,6 +20,8 @@ _SCALES = tuple(keyword + suffix for keyword in _ROUTED for suffix in SUFFIXES)
 # By the end of a tensor's path. The first match counts.
 _KEYWORDS = {
     "shared_expert_gate.weight": "shared_gate",
+    "fc1_latent_proj.weight": "latent_in",
+    "fc2_latent_proj.weight": "latent_out",
     "gate_up_proj.weight": "shared_gate_up",
     "gate_proj.weight": "shared_gate_proj",
     "up_proj.weight": "shared_up",

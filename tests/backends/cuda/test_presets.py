@@ -20,7 +20,7 @@ from tests.support.machines import EVERYTHING
 TARGETS = ("h100", "h200")
 SPECS = {name: LayerSpec.load(name, weights="model") for name in PRESETS}
 SPECS["deepseek-v4-hash"] = LayerSpec.load("deepseek-v4-flash", 0, weights="model")
-FINE_GRAINED = [name for name, spec in SPECS.items() if spec.experts >= 32]
+FINE_GRAINED = [name for name, spec in SPECS.items() if spec.experts >= 32 and not spec.latent]
 EXPERT_WEIGHTS = {"gate_up", "down", "shared_gate_up", "shared_down"}
 BUSY_SMS = 120
 COUNTS = (1, 64, 4096, 32768)
@@ -47,11 +47,12 @@ def audit(name, target, tokens, phase=""):
         assert all(text.startswith("HGMMA") for text in facts["matrix_instructions"]), (where, stage)
         assert facts["matrix_instructions"] and facts["tma_loads"] and facts["pipelined"], (where, stage)
         if stage != "outer":
-            weight = "gate_up" if (stage == "gather_gemm") != (phase == "backward") else "down"
+            first = "gate_up" if SPECS[name].gated else "up"
+            weight = first if (stage == "gather_gemm") != (phase == "backward") else "down"
             assert f" {weight}_map.load(" in reports[stage].files[".py"].decode(), (where, stage)
     if tokens == 32768:
         for stage in products:
-            halves = 2 if stage == "gather_gemm" and phase != "backward" else 1
+            halves = 2 if stage == "gather_gemm" and phase != "backward" and SPECS[name].gated else 1
             assert min(schedule.of_kind(stage).rows, schedule.of_kind(stage).cols * halves) >= 128, (where, stage)
         idle = [kernel for kernel, report in reports.items() if report.blocks < BUSY_SMS and "sum" not in kernel]
         assert idle == [], where
@@ -63,7 +64,8 @@ def test_a_preset_builds_well(name):
     # A sample has each preset at one token, and at one of the other counts and targets in turn.
     cases, position = list(product(COUNTS, TARGETS)), list(SPECS).index(name)
     for tokens, target in cases if EVERYTHING else (cases[0], cases[1 + position % (len(cases) - 1)]):
-        assert len(audit(name, target, tokens)) <= 6, (target, tokens)
+        # A latent layer's dense products take three launches of their own.
+        assert len(audit(name, target, tokens)) <= (9 if SPECS[name].latent else 6), (target, tokens)
 
 
 @pytest.mark.parametrize("name", SPECS if EVERYTHING else ["qwen1.5-moe", "gpt-oss-120b"])
