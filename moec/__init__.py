@@ -19,6 +19,7 @@ from moec.integrations.transformers import register as _register
 from moec.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
+    from moec import ops as ops
     from moec.integrations.quantize import quantize as quantize
     from moec.integrations.transformers.patch import patch as patch
     from moec.integrations.transformers.patch import unpatch as unpatch
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from moec.nn.balance import expert_load as expert_load
     from moec.nn.balance import scale_losses as scale_losses
     from moec.nn.balance import update_bias as update_bias
+    from moec.nn.compiled import compile as compile
     from moec.nn.load import count_load as count_load
     from moec.nn.load import routing_agreement as routing_agreement
     from moec.nn.losses import Losses as Losses
@@ -44,7 +46,6 @@ if TYPE_CHECKING:
     from moec.parallel.layer import fixed_exchange as fixed_exchange
     from moec.parallel.placement import Placement as Placement
     from moec.parallel.placement import plan_placement as plan_placement
-    from moec.runtime.compiled import compile as compile
     from moec.runtime.export import export as export
     from moec.runtime.export import load as load
     from moec.runtime.warmup import warmup as warmup
@@ -66,7 +67,7 @@ _HOMES = {
     "attach_loss": "moec.nn.losses",
     "aux_loss": "moec.nn.balance",
     "clip_grad_norm_": "moec.parallel.layer",
-    "compile": "moec.runtime.compiled",
+    "compile": "moec.nn.compiled",
     "count_load": "moec.nn.load",
     "data_parallel": "moec.parallel.layer",
     "expert_load": "moec.nn.balance",
@@ -91,6 +92,8 @@ __all__ = [*_HOMES, *(name for name in dir() if name.endswith("Error"))]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("moec.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'moec' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class DispatchMode(TorchDispatchMode):
@@ -108,3 +110,34 @@ def fp8_product(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
 def allow_recompiles(count: int) -> None:
     """Past its limit, `torch.compile` silently runs a function eagerly."""
     torch._dynamo.config.recompile_limit = count
+
+
+def tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """A module's submodules, and then its hooks of each kind."""
+    return [
+        module._modules,
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    ]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(tables(module)[1:])
+
+
+def own_tensors(module: nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers]
+
+
+def share_contents(module: nn.Module, original: nn.Module) -> None:
+    """From now on the two have the same parameters, buffers and submodules, whichever of them is changed."""
+    for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        vars(module)[name] = vars(original)[name]
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import the compiler to set this."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

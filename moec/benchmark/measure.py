@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from moec.benchmark import probes, training
 from moec.benchmark.floors import count_work, measure_rates
 from moec.benchmark.peers import Peer
 from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
-from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row, Timing
+from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row, Timing, Work
 from moec.benchmark.unpacked import unpacked
 from moec.benchmark.verify import Verifier
 from moec.checkpoints.packing import packed_formats
@@ -35,7 +36,6 @@ from moec.runtime.compiled import CompiledLayer
 from moec.runtime.devices import resolve_target
 from moec.scheduling.shape import bucket
 from moec.spec import LayerSpec
-from moec.spec.quantization import is_fp8
 from moec.tuning.timing import Sampler, Timer
 from moec.tuning.workload import Weights, Workload
 
@@ -80,9 +80,10 @@ class Benchmark:
         train: bool = False,
         same_format: bool = False,
     ) -> None:
-        assert isinstance(op.definition.layer, LayerSpec)
         self.name, self.op, self.seconds, self.same_format = name, op, seconds, same_format
-        self.setting = Setting(op.definition.layer, dtype, device, thorough, train)
+        self.setting = Setting(
+            cast(LayerSpec, op.definition.layer), dtype, device, thorough, train
+        )  # only peers read a spec
         self.phases = TRAINING if train else (INFERENCE,)
         self.target = resolve_target(op.definition.target, device, op.definition.simulate)
         whole, alone = (Peer(MOEC, scope, MOEC, partial(self._own, scope)) for scope in ("layer", "experts"))
@@ -186,7 +187,7 @@ class Benchmark:
             raise Unsupported(f"its adapter has no {self.setting.spec.weights} weights for this layer")
         if peer not in self._sides:
             self._sides[peer] = peer.adapt(self.setting)
-        calls = [unpacked(self.setting, call, lacking) for call in calls]
+        calls = [unpacked(self.setting, call, lacking) for call in calls] if lacking else calls
         with torch.set_grad_enabled(self.setting.training):  # a side may take views of its leaves
             bound = [self._sides[peer](call) for call in calls]
         return list(map(training.recording, bound)) if self.setting.training else bound
@@ -224,18 +225,22 @@ class Benchmark:
         rounds = int(self.seconds / (time.perf_counter() - start))
         return timer.compare(samplers, min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS))
 
+    def _work(self, calls: Calls, phase: str) -> dict[str, Work]:
+        ids = [call["ids"] for call in calls["experts"]]
+        return {scope: count_work(self.setting.spec, scope, ids, self.setting.dtype.itemsize, phase) for scope in calls}
+
     def _result(self, tokens: int, routing: str, phase: str, calls: Calls, rows: list[Row]) -> Result:
-        spec, dtype, device = self.setting.spec, self.setting.dtype, self.setting.device
+        dtype, device = self.setting.dtype, self.setting.device
         definition, model = self.op.definition, DType.from_torch(dtype)
         assert model is not None
         schedule, origin = definition.best_schedule(model, self.target, bucket(tokens))
         packages = {self._peers[row.side, row.scope].package for row in rows if row.error is not None}
         packages |= {"torch", "triton" if self.target.device == "cuda" else "apache-tvm"}
-        ids = [call["ids"] for call in calls["experts"]]
-        fp8 = spec.activations == "fp8" and is_fp8(spec.weights) and device.type == "cuda" and phase != "backward"
+        shape = definition.shape(model)
+        fp8 = bool(shape.product_depth) and device.type == "cuda" and phase != "backward"
         return Result(
             layer=self.name,
-            shape=[spec.hidden, spec.intermediate, spec.experts, spec.top_k],
+            shape=[shape.hidden, shape.inner, shape.experts, shape.top_k],
             tokens=tokens,
             dtype=str(dtype).removeprefix("torch."),
             routing=routing,
@@ -244,7 +249,7 @@ class Benchmark:
             date=datetime.date.today().isoformat(),
             schedule=f"{schedule.family}, {origin}",
             rates=None if definition.simulate else measure_rates(device, torch.float8_e4m3fn if fp8 else dtype),
-            work={scope: count_work(spec, scope, ids, dtype.itemsize, phase) for scope in calls},
+            work=self._work(calls, phase),
             rows=rows,
             phase=phase,
             formats=definition.formats(self.target),

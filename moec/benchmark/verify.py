@@ -28,15 +28,16 @@ class Verifier:
         self._dtype = x.dtype
         self._tokens = torch.linspace(0, len(x) - 1, min(len(x), _MOST_TOKENS), device=x.device).round().long()
         sampled = {key: value[self._tokens] if layout.has_tokens(graph, key) else value for key, value in call.items()}
-        self._whole, self._sampled = graph, sampled
+        self._whole, self._sampled, self._result = graph, sampled, next(iter(graph.results))
         self._inputs = graph_inputs(graph, sampled)
-        self._choice = next((op for op in graph.ops if isinstance(op, g.TopK)), None)
+        self._choice = graph.choice
         self._graph = g.Graph({**graph.results, **({"keys": self._choice.operands[0]} if self._choice else {})})
         self._references: dict[str, dict[str, Tensor]] = {}
 
     def check(self, out: Tensor, ids: Tensor | None, peer: bool) -> Comparison:
         """`ids` are the side's own choices, where it made any. Rounded logits reroute a few of a peer's tokens."""
-        ids = None if ids is None or self._choice is None else ids[self._tokens].long().sort().values
+        ids = None if ids is None or self._choice is None else ids[self._tokens].long()
+        ids = ids.sort().values if peer and ids is not None else ids  # so that peers that agree share a reference
         routing = "" if ids is None else str(ids.tolist())
         if routing not in self._references:
             self._references[routing] = interpret(self._graph, self._inputs, ids=ids)
@@ -47,10 +48,10 @@ class Verifier:
             if peer:
                 slack = torch.finfo(self._dtype).eps * keys.abs().amax(-1, keepdim=True)
                 keys = keys.scatter_add(1, ids.clamp(0, keys.shape[1] - 1), slack.expand(ids.shape))
-            wrong = misrouted(self._choice, keys, ids)
+            wrong = misrouted(self._choice, keys, ids, self._dtype)
             if peer and self._choice.groups and wrong <= _PEER_MISROUTED_SHARE * len(ids):
                 wrong = 0
-        errors = distance(out[self._tokens], reference["y"]) if out.isfinite().all() else (math.inf, math.inf)
+        errors = distance(out[self._tokens], reference[self._result]) if out.isfinite().all() else (math.inf, math.inf)
         overall, each = tolerances(self._whole, self._dtype)
         if peer:
             # With FP8 products, a peer's own rounding moves any share of the activations by a code.
@@ -69,7 +70,7 @@ class Verifier:
         leaves = {key: value.detach().requires_grad_(key in found) for key, value in self._sampled.items()}
         with torch.enable_grad():
             chosen = None if ids is None else ids[self._tokens].long()
-            y = interpret(self._whole, graph_inputs(self._whole, leaves), ids=chosen)["y"]
+            y = interpret(self._whole, graph_inputs(self._whole, leaves), ids=chosen)[self._result]
             expected = torch.autograd.grad(y, [leaves[key] for key in found], seed[self._tokens].to(y))
         worst = 0.0 if "x" in found else math.inf
         for (key, got), wanted in zip(found.items(), expected, strict=True):

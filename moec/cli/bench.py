@@ -64,12 +64,13 @@ def bench(
     checks outputs and gives no time. With --backward, training's forward and backward passes are timed apart.
     Under torchrun, the processes share the experts, and the time is split into exchange and compute.
     """
-    given, model = common.load_layer(spec, layer, weights, activations), common.load_dtype(dtype)
+    given, model = common.load_layer(spec, layer, weights, activations, dtype), common.load_dtype(dtype)
     chosen, simulate = common.where(target, backend)
 
     import torch
 
     from moec.benchmark import report
+    from moec.benchmark.graph import GraphBenchmark
     from moec.benchmark.measure import Benchmark
     from moec.benchmark.peers import select
     from moec.benchmark.result import MOEC
@@ -78,16 +79,17 @@ def bench(
     from moec.spec import LayerSpec
     from moec.tuning.workload import check_routing
 
-    if not isinstance(given, LayerSpec):
-        raise InputError(f"{spec}: peers and floors need a spec, and this is a graph")
-    rivals, routings = select(peers or []), list(dict.fromkeys(routing or ["uniform"]))
+    is_spec, distributed = isinstance(given, LayerSpec), "TORCHELASTIC_RUN_ID" in os.environ
+    if not is_spec and (distributed or select(peers or ["none"]) or routing not in (None, [], ["uniform"])):
+        raise InputError(f"{spec}: peers, skewed routing and torchrun need a spec, and this is a graph")
+    rivals, routings = select(peers or []) if is_spec else [], list(dict.fromkeys(routing or ["uniform"]))
     for name in routings:
         check_routing(name, Definition(given).shape(model))
     if plot:
         _check_plot(plot, simulate)
     device = torch.device("cpu" if simulate else chosen.device)
     counts = sorted(set(tokens or _TOKENS["simulated" if simulate else device.type]))
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if distributed and isinstance(given, LayerSpec):
         from moec.cli import parallel
 
         if peers or thorough or plot:
@@ -103,7 +105,8 @@ def bench(
         given, spec = common.shrink(given, obstacle)[0], f"{spec}, shrunk"
 
     op = compile(given, chosen.name, backend, simulate)
-    benchmark = Benchmark(spec, op, rivals, model.to_torch(), device, thorough=thorough, train=backward)
+    kind = Benchmark if is_spec else GraphBenchmark
+    benchmark = kind(spec, op, rivals, model.to_torch(), device, thorough=thorough, train=backward)
     results = [
         benchmark.measure(count, name, phase) for name in routings for count in counts for phase in benchmark.phases
     ]

@@ -37,7 +37,7 @@ def check(
     They run on this machine's GPU, or else on its CPU. A GPU target with no GPU is simulated. By default, there is a
     token count for each family of schedules. With --backward, every gradient is compared too.
     """
-    given, model = common.load_layer(spec, layer, weights, activations), common.load_dtype(dtype)
+    given, model = common.load_layer(spec, layer, weights, activations, dtype), common.load_dtype(dtype)
     chosen, simulate = common.where(target, backend)
 
     from moec.runtime.check import compare, compare_gradients, random_inputs

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moec.errors import InputError, IRError, SpecError, TargetError
+from moec.errors import InputError, SpecError, TargetError
 
 if TYPE_CHECKING:
     from moec.ir.dtype import DType
@@ -29,7 +29,10 @@ _MEMORY_SHARE = 0.7
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 Spec = Annotated[
-    str, typer.Argument(metavar="SPEC", help="A preset, config.json, model folder, hub id, .toml spec or .mlir graph.")
+    str,
+    typer.Argument(
+        metavar="SPEC", help="A preset, config.json, model folder, hub id, .toml spec, .mlir graph or file.py:name."
+    ),
 ]
 Layer = Annotated[
     int | None, typer.Option("--layer", metavar="N", help="Which of a model's layers; by default, its ordinary kind.")
@@ -66,31 +69,28 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instea
 
 
 def load_layer(
-    source: str, layer: int | None = None, weights: str | None = None, activations: str | None = None
+    source: str,
+    layer: int | None = None,
+    weights: str | None = None,
+    activations: str | None = None,
+    dtype: str = "bf16",
 ) -> LayerSpec | Graph:
-    """What a SPEC argument names."""
-    if not source.lower().endswith(".mlir"):
+    """What a SPEC argument names. Torch code is traced in `dtype`."""
+    file, _, name = source.rpartition(":") if ".py:" in source else (source, "", "")
+    if not file.lower().endswith((".mlir", ".py")):
         return _load_spec(source, layer, weights, activations)
-
-    from moec.ir.parse import MAX_LENGTH, parse_graph
-    from moec.spec.expression import FUNCTIONS
-
     if layer is not None:
-        raise InputError(f"{source}: a graph is one layer, so it takes no --layer")
+        raise InputError(f"{source}: this is one layer, so it takes no --layer")
     if weights is not None or activations is not None:
         raise InputError(f"{source}: a graph's types name its formats, so it takes neither --weights nor --activations")
-    try:
-        with Path(source).expanduser().open(encoding="utf-8") as file:
-            graph = parse_graph(file.read(MAX_LENGTH + 1), FUNCTIONS)
-    except OSError as error:
-        raise InputError(f"{source}: cannot read the file: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{source}: the file is not UTF-8 text") from None
-    except IRError as error:
-        raise IRError(f"{source}: {error}") from None
-    if graph.lead is not graph.inputs.get("x"):
-        raise IRError(f"{source}: a layer's input must be %x, of type tensor<token x ... x model>")
-    return graph
+    if file.lower().endswith(".mlir"):
+        from moec.frontend.from_text import load_graph
+
+        return load_graph(source)
+
+    from moec.cli.python import load_python
+
+    return load_python(file, name, load_dtype(dtype).to_torch())
 
 
 def _load_spec(source: str, layer: int | None, weights: str | None, activations: str | None) -> LayerSpec:

@@ -68,7 +68,7 @@ def compile(
     from moec.scheduling.model import predicted_us
     from moec.scheduling.shape import bucket
 
-    definition = Definition(common.load_layer(spec, layer, weights, activations), backend=backend)
+    definition = Definition(common.load_layer(spec, layer, weights, activations, dtype), backend=backend)
     vocabulary = vocabulary or getattr(definition.layer, "vocabulary", None) or 2**17
     model = common.load_dtype(dtype)
     chosen = (common.local_gpu() or load_target(common.DEFAULT_GPU)) if target == "auto" else load_target(target)

@@ -39,7 +39,7 @@ def tune(
     as_json: common.Json = False,
 ) -> None:
     """Find and store this machine's best schedules."""
-    source, model = common.load_layer(spec, layer, weights, activations), common.load_dtype(dtype)
+    source, model = common.load_layer(spec, layer, weights, activations, dtype), common.load_dtype(dtype)
 
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn

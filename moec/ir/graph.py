@@ -20,6 +20,7 @@ from moec.ir.ops import (
     Quantize,
     Reduce,
     Router,
+    Slice,
     Sort,
     Spread,
     Take,
@@ -30,7 +31,7 @@ from moec.ir.ops import (
     part_types,
     tensor,
 )
-from moec.ir.transposes import Broadcast, GroupedOuter, Outer, Put, Unpermute
+from moec.ir.transposes import Broadcast, GroupedOuter, Outer, Pad, Put, Unpermute
 from moec.ir.types import MAX_CHOICES, MAX_TOP_K, ROW, TOKEN, Dim, Element, Type, check_name
 
 __all__ = [
@@ -53,11 +54,13 @@ __all__ = [
     "Map",
     "Op",
     "Outer",
+    "Pad",
     "Permute",
     "Put",
     "Quantize",
     "Reduce",
     "Router",
+    "Slice",
     "Sort",
     "Spread",
     "Take",
@@ -73,9 +76,9 @@ __all__ = [
 ]
 
 OPS = (
-    *(Linear, Router, Map, Reduce, TopK, Take, Sort, Permute, Spread, GroupedGemm, Combine, Expand),
+    *(Linear, Router, Map, Reduce, TopK, Take, Slice, Sort, Permute, Spread, GroupedGemm, Combine, Expand),
     *(Decode, Quantize),
-    *(Broadcast, Put, Unpermute, Outer, GroupedOuter),
+    *(Broadcast, Put, Pad, Unpermute, Outer, GroupedOuter),
 )
 
 
@@ -121,6 +124,13 @@ class Graph:
     @cached_property
     def sort(self) -> Sort | None:
         return next((op for op in self.ops if isinstance(op, Sort)), None)
+
+    @cached_property
+    def choice(self) -> TopK | None:
+        """The top-k that routes: the last one before the sort. With no sort, it is the first."""
+        if self.sort is None:
+            return next((op for op in self.ops if isinstance(op, TopK)), None)
+        return next((op for op in reversed(Graph({"order": self.sort}).ops) if isinstance(op, TopK)), None)
 
     @cached_property
     def names(self) -> dict[Op, str]:

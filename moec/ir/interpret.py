@@ -61,7 +61,7 @@ def interpret(
     dtype: torch.dtype = torch.float64,
     rounded: Mapping[g.Op, torch.dtype] | None = None,
 ) -> dict[str, Tensor]:
-    """Evaluate the graph in `dtype`. `ids`, if given, stands in for the result of `top_k`.
+    """Evaluate the graph in `dtype`. `ids`, if given, stands in for the result of the graph's `choice`.
 
     The values in `rounded` are rounded to the given dtypes, in a way that autograd does not see.
     """
@@ -80,7 +80,7 @@ def interpret(
             values[op] = torch.bucketize(
                 torch.arange(len(inputs[graph.lead.name]), device=ends.device), ends, right=True
             )[:, None]
-        elif isinstance(op, g.TopK) and ids is not None:
+        elif op is graph.choice and ids is not None:
             values[op] = ids.long()
         else:
             values[op] = _apply(op, [values[operand] for operand in op.operands], dtype)
@@ -137,6 +137,14 @@ def _apply(op: g.Op, args: list[Any], dtype: torch.dtype) -> Any:
             rows = rows * gates[0].flatten()[order.slots, None] if gates else rows
             tokens, k = order.ids.shape
             return rows.new_zeros(tokens, rows.shape[1]).index_add(0, order.slots // k, rows)
+        case g.Slice():
+            places = op.start + op.step * torch.arange(op.size, device=args[0].device)
+            return args[0].index_select(op.operands[0].dims.index(op.over), places)
+        case g.Pad():
+            at = op.operands[0].dims.index(op.over)
+            places = op.start + op.step * torch.arange(args[0].shape[at], device=args[0].device)
+            zeros = args[0].new_zeros((*args[0].shape[:at], op.size, *args[0].shape[at + 1 :]))
+            return zeros.index_copy(at, places, args[0])
         case g.Broadcast():
             return args[0][:, None].expand(-1, op.size)
         case g.Put():

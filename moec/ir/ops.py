@@ -198,6 +198,33 @@ class Take(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Slice(Op):
+    """`size` elements along `dim`, from `start` and `step` apart, as the dimension `into`.
+
+    A slice of all of them renames the dimension, as the result of a square matrix needs to be added to its operand.
+    """
+
+    dim: str
+    into: str
+    size: int
+    start: int = 0
+    step: int = 1
+
+    @property
+    def over(self) -> Dim:
+        return next(dim for dim in self.operands[0].dims if dim.name == self.dim)
+
+    def infer(self) -> Type:
+        self.expect("any")
+        values = self.operands[0].type
+        self.need(any(dim.name == self.dim and dim.size for dim in values.dims), f"a fixed dimension `{self.dim}`")
+        last = self.start + self.step * (self.size - 1)
+        self.need(self.step > 0 and 0 <= self.start <= last < (self.over.size or 0), "elements within the dimension")
+        dims = tuple(Dim(self.into, self.size) if dim == self.over else dim for dim in values.dims)
+        return Type(dims, values.element)
+
+
+@dataclass(frozen=True, eq=False)
 class Sort(Op):
     """ids [token, slot] -> one row for each slot, grouped by expert. An id outside [0, experts) gets no row.
 
@@ -262,6 +289,7 @@ class Combine(Op):
         self.expect("float", "order", "float?")
         rows, order, *gates = self.operands
         self.need(len(rows.dims) == 2 and rows.dims[0] == ROW, "[row, a]")
+        self.need(rows.dims[1] not in order.operands[0].dims, "rows along another dimension than the slots")
         self.need(all(value.dims == order.operands[0].dims for value in gates), "one gate for each slot")
         return Type((TOKEN, rows.dims[1]), Element.f32)
 

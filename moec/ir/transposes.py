@@ -37,6 +37,29 @@ class Put(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Pad(Op):
+    """The elements along `dim` as those of `into`:`size` from `start` and `step` apart. The others are 0."""
+
+    dim: str
+    into: str
+    size: int
+    start: int = 0
+    step: int = 1
+
+    @property
+    def over(self) -> Dim:
+        return next(dim for dim in self.operands[0].dims if dim.name == self.dim)
+
+    def infer(self) -> Type:
+        self.expect("float")
+        dims = self.operands[0].dims
+        self.need(any(dim.name == self.dim and dim.size for dim in dims), f"a fixed dimension `{self.dim}`")
+        last = self.start + self.step * ((self.over.size or 0) - 1)
+        self.need(self.step > 0 and 0 <= self.start <= last < self.size, "room for its elements")
+        return Type(tuple(Dim(self.into, self.size) if dim == self.over else dim for dim in dims), Element.f32)
+
+
+@dataclass(frozen=True, eq=False)
 class Unpermute(Op):
     """(values [row], order) -> [token, slot]. A slot with no row gets 0."""
 

@@ -135,9 +135,13 @@ def distance(out: Tensor, reference: Tensor) -> tuple[float, float]:
     return overall.item(), (gaps / sizes.clamp(min=tiny * math.sqrt(reference.shape[1]))).max().item()
 
 
-def misrouted(op: g.TopK, keys: Tensor, ids: Tensor) -> int:
-    """How many tokens' ids are no top-k of `keys`, even with each chosen key raised by fp32's rounding."""
-    slack = _KEY_ROUNDING * keys.abs().amax(-1, keepdim=True)
+def misrouted(op: g.TopK, keys: Tensor, ids: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    """How many tokens' ids are no top-k of `keys`, even with each chosen key raised by its rounding.
+
+    That is fp32's, or the model's `dtype`'s where the graph rounds a value on the way to the keys, such as a norm's.
+    """
+    rounds = any(isinstance(step, g.Map) and step.element == "model" for step in g.Graph({"ids": op}).ops)
+    slack = max(_KEY_ROUNDING, TOLERANCE[dtype] * rounds) * keys.abs().amax(-1, keepdim=True)
     favoured = keys.scatter_add(1, ids.clamp(0, keys.shape[1] - 1), slack.expand(ids.shape))
     agrees = (top_k(favoured, op.k, op.groups).sort().values == ids.sort().values).all(-1)
     if op.groups:
@@ -179,22 +183,25 @@ def reference(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: str = "fo
     """The first result in float64, on the op's own ids, and how many tokens those ids misroute."""
     graph = called_graph(op, entry, tensors)
     inputs, result = graph_inputs(graph, tensors), next(iter(graph.results.values()))
-    choice = next((step for step in graph.ops if isinstance(step, g.TopK)), None)
+    choice = graph.choice
     wanted = g.Graph({"result": result} | ({"keys": choice.operands[0]} if choice else {}))
-    ids = _own_ids(op, graph, choice, tensors).reshape(-1, choice.k) if choice else None
+    ids = own_ids(op, tensors).reshape(-1, choice.k) if choice else None
     parts, wrong = [], 0
     for start in range(0, len(inputs["x"]), _TOKENS_AT_ONCE):
         piece = slice(start, start + _TOKENS_AT_ONCE)
         some = {name: value[piece] if layout.has_tokens(graph, name) else value for name, value in inputs.items()}
         values = interpret(wanted, some, ids=None if ids is None else ids[piece])
         parts.append(values["result"])
-        wrong += misrouted(choice, values["keys"], ids[piece]) if choice and ids is not None else 0
+        wrong += misrouted(choice, values["keys"], ids[piece], tensors["x"].dtype) if choice and ids is not None else 0
     return torch.cat(parts), wrong
 
 
 @torch.no_grad()
-def _own_ids(op: CompiledLayer, graph: g.Graph, choice: g.TopK, tensors: Mapping[str, Tensor]) -> Tensor:
-    if isinstance(op.definition.layer, g.Graph):
+def own_ids(op: CompiledLayer, tensors: Mapping[str, Tensor]) -> Tensor:
+    """What the kernels give for the graph's `choice`."""
+    if isinstance(graph := op.definition.layer, g.Graph):
+        choice = graph.choice
+        assert choice is not None
         results = graph.results if choice in graph.results.values() else {**graph.results, "own_ids": choice}
         outputs = CompiledLayer(replace(op.definition, layer=g.Graph(results)))._run(
             "forward", {"x": tensors["x"], **tensors}
@@ -234,8 +241,8 @@ def compare_gradients(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: s
         name: tensor.detach().double().requires_grad_() if name in floats else tensor
         for name, tensor in tensors.items()
     }
-    choice = next((step for step in graph.ops if isinstance(step, g.TopK)), None)
-    ids = _own_ids(op, graph, choice, tensors).reshape(-1, choice.k) if choice else None
+    choice = graph.choice
+    ids = own_ids(op, tensors).reshape(-1, choice.k) if choice else None
     # At a kink such as a clamp's edge, the derivative is taken at the pre-activation as it was stored.
     stored = {saved.operands[0]: dtype for saved in derivative(graph).saved.values() if saved.type.element == "model"}
     values = interpret(graph, graph_inputs(graph, wide), ids=ids, rounded=stored)

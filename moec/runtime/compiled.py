@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,9 @@ from moec import torch_private
 from moec.backends.base import executable_type
 from moec.errors import InputError
 from moec.frontend.from_spec import ENTRIES, on_experts, with_slots
+from moec.frontend.from_text import load_graph
 from moec.ir.formats import SUFFIXES
-from moec.ir.graph import MAX_TOP_K, Graph
+from moec.ir.graph import MAX_TOP_K, Graph, Router
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
 from moec.ir.verify import verify
@@ -34,6 +36,8 @@ class CompiledLayer:
         self._training = ops.training_phase(definition)
         self._results = {entry: len(results) for entry, results in ENTRIES.items()}
         self._results["forward"] = len(definition.graph().results)
+        self._results["forward_with_ids"] = self._results["forward"] + 1
+        self._never_cast = _NEVER_CAST if isinstance(definition.layer, LayerSpec) else _not_multiplied(definition.layer)
         self._own_router_input = isinstance(definition.layer, LayerSpec) and definition.layer.router_input
         self._top_k = definition.layer.top_k if isinstance(definition.layer, LayerSpec) else None
 
@@ -95,32 +99,51 @@ class CompiledLayer:
     def arguments(self, entry: str, given: dict[str, Any]) -> tuple[str, str, list[Tensor]]:
         """What the torch op takes for a call of an entry point with these keywords."""
         signature, tensors = self.entry(entry, given), []
-        autocast = torch_private.any_autocast()
+        casting = torch_private.any_autocast()
         for name, tensor in given.items():
             if tensor is None:
                 continue
             if not isinstance(tensor, Tensor):
                 raise InputError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
-            tensors.append(_autocast(tensor) if autocast and _is_cast(name) else tensor)
+            tensors.append(autocast(tensor) if casting and self.is_cast(name) else tensor)
             signature += " " + name
         return self._text, signature, tensors
+
+    def is_cast(self, keyword: str) -> bool:
+        """Whether autocast converts it."""
+        scale = keyword.endswith(SUFFIXES) and self._top_k is not None
+        return not scale and keyword not in self._never_cast
 
     def __repr__(self) -> str:
         return f"CompiledLayer({self._text})"
 
 
-def _is_cast(keyword: str) -> bool:
-    return keyword not in _NEVER_CAST and not keyword.endswith(SUFFIXES)
+def _not_multiplied(graph: Graph) -> frozenset[str]:
+    """The keywords that may keep any dtype, since no matrix unit reads them."""
+    routers = {op.operands[1] for op in graph.ops if isinstance(op, Router)}
+    kept = [op for op in graph.inputs.values() if op.type.element != "model" and op not in routers]
+    return frozenset(name for op in kept for name in (op.name, op.stack) if name)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
     kind = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.itemsize in (2, 4) and torch.is_autocast_enabled(kind)
-    return tensor.to(torch.get_autocast_dtype(kind)) if eligible else tensor
+    eligible = tensor.is_floating_point() and tensor.itemsize in (2, 4) and kind != "meta"
+    return torch.get_autocast_dtype(kind) if eligible and torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(autocast_dtype(tensor))
+
+
+def check_options(target: str, backend: str) -> None:
+    if target != "auto":
+        executable_type(backend, load_target(target))
+    elif backend not in ("auto", "triton", "tvm"):
+        raise InputError(f"unknown back end {backend!r}; the back ends are triton and tvm")
 
 
 def compile(
-    spec: LayerSpec | Graph,
+    spec: LayerSpec | Graph | str | os.PathLike[str],
     target: str = "auto",
     backend: str = "auto",
     simulate: bool = False,
@@ -129,23 +152,17 @@ def compile(
     batch_invariant: bool = False,
     schedule: Schedule | None = None,
 ) -> CompiledLayer:
-    """A torch op for the layer. Kernels are built at the first call of each kind, or by `moec.warmup`.
-
-    `target="auto"` follows the tensors' device. `simulate=True` runs a GPU target's kernels on CPU tensors.
-    `recompute=True` saves only the input and the routing for the backward pass, which computes the rest again.
-    `batch_invariant=True` makes a token's output the same bits in any batch.
-    `schedule` replaces the stored or predicted one, for every token count.
-    """
+    """`moec.compile`, for what is not torch code."""
+    if isinstance(spec, str | os.PathLike) and os.fspath(spec).lower().endswith(".mlir"):
+        spec = load_graph(spec)
     if isinstance(spec, Graph):
         verify(spec)
         if "x" not in spec.inputs or spec.lead is not spec.inputs["x"]:
             raise InputError("a layer's graph takes its tokens as %x: [token, a], of the kind `model`")
     elif not isinstance(spec, LayerSpec):
-        raise InputError(f"compile takes a LayerSpec or a Graph, not {type(spec).__name__}; see LayerSpec.load")
-    if target != "auto":
-        executable_type(backend, load_target(target))
-    elif backend not in ("auto", "triton", "tvm"):
-        raise InputError(f"unknown back end {backend!r}; the back ends are triton and tvm")
+        kinds = "a LayerSpec, a Graph, a .mlir path, a function or a module"
+        raise InputError(f"compile takes {kinds}, not {type(spec).__name__}; see LayerSpec.load")
+    check_options(target, backend)
     return CompiledLayer(
         Definition(spec, target.lower(), backend, simulate, schedule, bool(recompute), bool(batch_invariant))
     )

@@ -21,7 +21,7 @@ from moec.ir.tile import TileKernel
 from moec.passes.fusion.describe import routing_of
 from moec.passes.fusion.fuse import Fusion
 from moec.pipeline import Observer, fused, run_passes
-from moec.runtime.entry import Entry, full_backward, gradient_storage, in_fixed_order, phase_graph
+from moec.runtime.entry import Entry, full_backward, gradient_storage, in_fixed_order, phase_graph, with_ids
 from moec.runtime.layout import Layout, supplied, views
 from moec.scheduling import store, tvm_space, version1
 from moec.scheduling.choose import choose, complete, for_training
@@ -82,6 +82,8 @@ class Definition:
             scales = frozenset(name for name in (self.layer.scales if given is None else given) if name in _SCALES)
             spec = _as_called(self.layer, scales, fp8)
             return phase_graph(_built(spec, parsed.name, frozenset(given or ()) & OPTIONAL), parsed)
+        if parsed.name == "forward_with_ids":
+            return phase_graph(with_ids(self.layer), parsed)
         if parsed.name != "forward":
             raise InputError(f"`{parsed.name}` needs an op compiled from a LayerSpec; a graph has just its own results")
         return phase_graph(self.layer, parsed)

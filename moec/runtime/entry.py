@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
+from moec.errors import InputError
 from moec.ir import graph as g
 from moec.ir.dtype import DType
+from moec.ir.expr import unique
 from moec.ir.graph import Graph
 from moec.passes.graph.autodiff import Derivative, differentiate, rebuilt
 from moec.passes.kernel.lower import Storage
@@ -38,6 +40,17 @@ class Entry:
 
 
 @lru_cache(256)
+def with_ids(graph: Graph) -> Graph:
+    """A graph that also gives the ids that it sorts, as its last result."""
+    if graph.sort is None:
+        raise InputError("this graph has no `sort`, and so no routing")
+    ids = graph.sort.operands[0]
+    if isinstance(ids, g.Input) or ids in graph.results.values():
+        ids = g.elementwise(lambda e: e, ids, element=g.Element.index)
+    return Graph({**graph.results, unique("sorted_ids", {*graph.results, *graph.inputs}): ids})
+
+
+@lru_cache(256)
 def derivative(graph: Graph) -> Derivative:
     """With respect to every input. A gradient that nobody wants is simply no result of the backward graph."""
     return differentiate(graph)
@@ -53,9 +66,18 @@ def phase_graph(graph: Graph, entry: Entry) -> Graph:
         return Graph({**graph.results, **(found.saved if entry.phase == "save" else routing)})
     if entry.phase == "redo":
         given = {op.operands[0]: g.Input((), op.type, name=name) for name, op in routing.items()}
-        return Graph(rebuilt({name: op for name, op in found.saved.items() if name not in routing}, given.get))
+        return _led(rebuilt({name: op for name, op in found.saved.items() if name not in routing}, given.get), graph)
     names = [op.name for keyword, _ in entry.wanted for op in supplied(graph, keyword)]
-    return Graph({f"d_{name}": found.gradients[name] for name in names})
+    return _led({f"d_{name}": found.gradients[name] for name in names}, graph)
+
+
+def _led(results: dict[str, g.Op], whole: Graph) -> Graph:
+    """A call's token count and dtype come from its lead. Results that need none get the layer's, and ignore it."""
+    if Graph(results).lead or not results:
+        return Graph(results)
+    assert whole.lead is not None
+    (name, first), unread = next(iter(results.items())), g.Outer((g.Reduce((whole.lead,), "sum"),))
+    return Graph(results | {name: g.elementwise(lambda value, _: value, first, unread, element=first.type.element)})
 
 
 @lru_cache(1024)

@@ -16,6 +16,7 @@ from moec.ir.target import Target
 from moec.runtime import call, layout, ops
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.definition import decode
+from moec.runtime.traced import TracedLayer
 from moec.torch_private import DispatchMode
 
 Arguments = tuple[str, str, Sequence[Tensor]]  # of a torch op
@@ -43,6 +44,8 @@ def examples(
 
     With `backward`, a module's calls include those of a training pass.
     """
+    if isinstance(traced := vars(model).get("moec_op", model) if isinstance(model, nn.Module) else model, TracedLayer):
+        return list(_traced_examples(traced, tensors, dtype, backward and traced is not model))
     if isinstance(model, nn.Module):
         if tensors:
             raise InputError(f"`{next(iter(tensors))}` goes with an op, such as layer.op, and the rest of one call")
@@ -152,7 +155,28 @@ def _usual_tensors(
     }
 
 
+def _traced_examples(
+    layer: TracedLayer, arguments: Mapping[str, Any], dtype: torch.dtype | None, counts: bool
+) -> Iterator[Example]:
+    """With `counts`, also the call of a module's training pass, which gives its ids."""
+    found, tensors = layer.specialised(arguments or layer.example(None if layer.source.owned else dtype))
+    if dtype not in (None, own := tensors["x"].dtype):
+        raise InputError(f"dtype is {dtype}, and the layer computes in {own}; convert it with .to({dtype})")
+    if places := [tensor.device for tensor in tensors.values() if not tensor.is_meta]:
+        tensors = {
+            name: torch.zeros_like(one, device=places[0]) if one.is_meta else one for name, one in tensors.items()
+        }
+    if layer.source.owned:
+        tensors["x"] = tensors["x"].detach().requires_grad_()
+    yield Example(found.op, "forward", tensors)
+    if counts and found.traced.graph.sort:
+        yield Example(found.op, "forward_with_ids", tensors)
+
+
 def _module_examples(module: Any, dtype: torch.dtype | None, backward: bool) -> Iterator[Example]:
+    if "moec_op" in vars(module):
+        yield from _traced_examples(module.moec_op, {}, dtype, backward)
+        return
     if not hasattr(module, "moec_call"):
         for child in module.children():
             yield from _module_examples(child, dtype, backward)

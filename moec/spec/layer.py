@@ -79,6 +79,12 @@ class LayerSpec:
     vocabulary: int | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        for name in ("score", "activation", "shared_activation"):
+            if callable(function := getattr(self, name)):
+                from moec.tracing.scalar import activation_text, expression_text  # which imports torch
+
+                text = expression_text(function, ["logit"]) if name == "score" else activation_text(function)
+                object.__setattr__(self, name, text)
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             if name in _RANGES:

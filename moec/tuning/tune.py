@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from moec.runtime import call
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.runtime.devices import default_device, resolve_target
 from moec.runtime.entry import full_backward
+from moec.runtime.traced import TracedLayer
 from moec.scheduling import store
 from moec.scheduling.shape import bucket
 from moec.spec import LayerSpec
@@ -45,7 +47,7 @@ class Tuned:
 
 
 def tune(
-    layer: LayerSpec | Graph | CompiledLayer,
+    layer: LayerSpec | Graph | str | Path | CompiledLayer | TracedLayer | torch.nn.Module,
     tokens: int | Iterable[int] | None = None,
     *,
     budget: float = 120.0,
@@ -64,7 +66,10 @@ def tune(
     and its record each time that one is stored.
     """
     end = time.monotonic() + budget * _SEARCHING
-    definition = replace((layer if isinstance(layer, CompiledLayer) else compile(layer)).definition, schedule=None)
+    op = compile(layer) if isinstance(layer, LayerSpec | Graph | str | Path) else layer
+    if not hasattr(op, "definition"):
+        raise InputError(f"tune takes a spec, a graph or what moec.compile gives, not {type(layer).__name__}")
+    definition = replace(cast(CompiledLayer, op).definition, schedule=None)
     model = DType.from_torch(dtype)
     if model is None or not model.computes:
         raise InputError(f"moec computes in bfloat16, float16 or float32, not {dtype}")

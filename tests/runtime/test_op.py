@@ -192,7 +192,7 @@ def test_an_empty_hash_table_is_refused(simulated):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("mixtral-8x7b",), "takes a LayerSpec or a Graph, not str"),
+        (("mixtral-8x7b",), "a function or a module, not str"),
         ((SMALL, "v100"), "unknown target 'v100'"),
         ((SMALL, "auto", "cutlass"), "unknown back end 'cutlass'"),
         ((SMALL, "h100", "cutlass"), "h100 has no back end 'cutlass'"),

@@ -12,8 +12,7 @@ from functools import wraps
 from typing import Any
 
 from moec.integrations.transformers import internals
-
-NAME = "moec"
+from moec.integrations.transformers.internals import NAME
 
 
 def install(modeling_utils: Any) -> None:

@@ -15,7 +15,7 @@ from moec.errors import InputError, SpecError
 from moec.integrations.transformers import adapters, internals, replica
 from moec.integrations.transformers.activation import trace
 from moec.integrations.transformers.classes import Extension, own_class
-from moec.integrations.transformers.entry import NAME
+from moec.integrations.transformers.internals import NAME
 from moec.integrations.transformers.watch import Finding, Watch, forward_replaced, is_stock
 from moec.integrations.transformers.weights import Weights, as_model, stored
 from moec.integrations.transformers.zero import outline

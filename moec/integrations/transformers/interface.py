@@ -9,7 +9,6 @@ from torch import nn
 from moec.errors import SpecError
 from moec.integrations.transformers import internals, zero
 from moec.integrations.transformers.classes import extend, restore
-from moec.integrations.transformers.entry import NAME
 from moec.integrations.transformers.experts import (
     PatchedExperts,
     SelectedExperts,
@@ -18,6 +17,7 @@ from moec.integrations.transformers.experts import (
     on_interface,
 )
 from moec.integrations.transformers.experts import run_experts as run_experts
+from moec.integrations.transformers.internals import NAME
 from moec.integrations.transformers.tallies import start_counting
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 from moec.errors import TargetError
 
+NAME = "moec"  # in transformers' registries
+
 OLDEST = (5, 17)
 # Those that hang on a module or a class. The rest are set on instances, and are named only in the functions below.
 NAMES = (

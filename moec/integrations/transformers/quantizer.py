@@ -11,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moec.errors import SpecError
-from moec.integrations.transformers.entry import NAME as OWN_METHOD
+from moec.integrations.transformers.internals import NAME as OWN_METHOD
 
 
 class Preparation(QuantizationConfigMixin):

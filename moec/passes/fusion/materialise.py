@@ -84,7 +84,7 @@ class Materialised:
             case g.Combine() | g.Unpermute() if position == 0:
                 # A token's rows lie in different tiles, and only a row's own tile knows its expert and its token.
                 return self.sorts and has(g.Permute, g.Spread, *_COSTLY)
-            case g.Put():
+            case g.Put() | g.Pad():
                 return True
             case g.Quantize():
                 return has(g.Combine)

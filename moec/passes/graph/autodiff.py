@@ -61,6 +61,12 @@ def _operand_gradient(graph: Graph, op: Op, position: int, gradient: Op) -> Op:
             return _narrowed(graph, _map_gradient(op, position, gradient), operand)
         case g.Quantize():
             return gradient
+        case g.Broadcast():
+            return _narrowed(graph, gradient, operand)
+        case g.Slice() if op.size == op.over.size:
+            return g.Slice((gradient,), op.into, op.dim, op.size)
+        case g.Slice():
+            return g.Pad((gradient,), op.into, op.dim, op.over.size or 0, op.start, op.step)
         case g.Linear() if position == 0:
             return g.Linear((_rounded(gradient), _rounded(others[0])), name="back")
         case g.Linear():

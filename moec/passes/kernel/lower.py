@@ -285,9 +285,7 @@ class _Lowering:
                     op.operands[1].operands[0].dims[1], Role.unit if self.problem(op).kind == Kind.row else Role.whole
                 )
                 row, used = self.rows.locate(point[0], slot)
-                if (
-                    self.sorts and first.operands and first not in self.stored
-                ):  # what is computed here has no one load to guard
+                if self.sorts and first.operands and first not in self.stored:  # inlined, it has no one load to guard
                     row = tuple(where(used, part, 0) for part in row)
                 term = read(first, *row, point[1], guard=used if self.sorts else TRUE)
                 for gates in op.operands[2:]:
@@ -297,6 +295,14 @@ class _Lowering:
                 e, earlier = self.over(first.dims[0], Role.whole), axis("earlier", Role.unit, _size(first.dims[0]))
                 end = reduce("add", earlier, where(earlier <= e, minimum(maximum(read(first, earlier), 0), 2**19), 0))
                 return reduce("add", e, cast(end <= point[0], I32))
+            case g.Slice():
+                source = at[Dim(op.into, op.size)][0] * op.step + op.start
+                return read(first, *_index(first, {**at, op.over: (source,)}))
+            case g.Pad():
+                offset = at[Dim(op.into, op.size)][0] - op.start
+                source = minimum(maximum(offset, 0) // op.step, _size(op.over) - 1)
+                element = read(first, *_index(first, {**at, op.over: (source,)}))
+                return where(equal(source * op.step, offset), element, 0.0)
             case g.Broadcast():
                 return read(first, *point[:-1])
             case g.Put():
