@@ -34,7 +34,7 @@ class GraphBenchmark(Benchmark):
         calls = Workload(self.op, tokens, self.setting.dtype, self.setting.device, routing, weights=self._weights).calls
         for call in calls:
             for key, tensor in call.items():
-                tensor.requires_grad_(self.setting.training and learns(key, tensor))
+                tensor.requires_grad_(self.setting.training and learns(self._graph("layer"), key, tensor))
         return {"layer": calls}
 
     def _work(self, calls: Calls, phase: str) -> dict[str, Work]:

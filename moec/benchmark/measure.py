@@ -214,7 +214,9 @@ class Benchmark:
             alone.append({key: given[key] for key in layout.keywords(self._graph("experts"))})
         for call in (*whole, *alone):
             for key, tensor in call.items():
-                tensor.requires_grad_(self.setting.training and learns(key, tensor) and key != "selection_bias")
+                tensor.requires_grad_(
+                    self.setting.training and learns(self._graph("layer"), key, tensor) and key != "selection_bias"
+                )
         return {"layer": whole, "experts": alone}
 
     def _sample(self, timer: Timer, samplers: list[Sampler]) -> list[list[float]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,12 @@ from moec.integrations.transformers.experts import find_experts, naming
 from moec.integrations.transformers.patch import patch
 from moec.integrations.transformers.weights import Packing, Weights
 from moec.ir.formats import Format
+from moec.ir.graph import Graph
+from moec.nn.compiled import CompiledModule
 from moec.nn.moe import MoE
+from moec.passes.graph import pack as pack_graph
+from moec.runtime.compiled import CompiledLayer
+from moec.runtime.traced import TracedLayer
 from moec.spec import LayerSpec
 
 
@@ -26,21 +32,52 @@ def quantize(
     A tensor [..., out, in] gives its codes and scales; `stacked` says if it is a `gate_up`. A `moec.MoE`, or a model of
     them, is packed in place and returned, by default in its spec's formats. So is a transformers model, whose routed
     experts are packed, and which is patched. `activations="fp8"` asks for FP8 products.
+
+    A module from `moec.compile` is packed in place too. A graph, or the op of a graph or a function, holds no weights,
+    and gives another that takes packed ones.
     """
     if isinstance(what, Tensor):
         if stacked is None:
             _refuse_doubt(what, format_named(weights))  # type: ignore[arg-type]
         return pack(what, weights, bool(stacked))  # type: ignore[arg-type]
+    if isinstance(what, Graph | CompiledLayer | TracedLayer):
+        return _quantize_op(what, _weight_only(weights, activations))
     if not isinstance(what, nn.Module):
-        raise InputError(f"quantize takes a tensor, a layer or a model, not {type(what).__name__}")
+        raise InputError(f"quantize takes a tensor, an op, a layer or a model, not {type(what).__name__}")
     if weights is not None:
         format_named(weights)
     layers = {name: module for name, module in what.named_modules() if isinstance(module, MoE)}
-    if layers:
+    traced = [module for module in what.modules() if isinstance(module, CompiledModule)]
+    if layers or traced:
+        for module in traced:
+            for path, owner, name, _ in module.packable(_weight_only(weights, activations)):
+                _check(path, getattr(owner, name))
         _quantize_layers(layers, weights, activations)
+        for module in traced:
+            module.hold_packed(_weight_only(weights, activations))
     else:
         _quantize_model(what, format_named(weights).name, activations)  # type: ignore[arg-type]
     return what
+
+
+def _weight_only(weights: str | None, activations: str | None) -> str:
+    if activations not in (None, "model"):
+        raise InputError(
+            "FP8 products need a spec, or a graph that has `quantize`; other layers are packed weight-only"
+        )
+    return format_named(weights).name  # type: ignore[arg-type]
+
+
+def _quantize_op(op: Graph | CompiledLayer | TracedLayer, form: str) -> Graph | CompiledLayer | TracedLayer:
+    if isinstance(op, TracedLayer):
+        return TracedLayer(op.source.code, op.build, weights=form)
+    layer = op if isinstance(op, Graph) else op.definition.layer
+    layer = (
+        layer.quantized(form)
+        if isinstance(layer, LayerSpec)
+        else pack_graph.packed(layer, pack_graph.expert_weights(layer), form)
+    )
+    return layer if isinstance(op, Graph) else CompiledLayer(replace(op.definition, layer=layer, bundle=()))  # type: ignore[return-value]
 
 
 def _refuse_doubt(tensor: Tensor, form: Format) -> None:

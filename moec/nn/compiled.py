@@ -6,19 +6,24 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from moec import torch_private
+from moec.checkpoints.packing import pack
 from moec.errors import InputError, MoecError
+from moec.ir.formats import FORMATS
 from moec.ir.graph import Graph
 from moec.ir.schedule import Schedule
+from moec.nn.frozen import keeping_dtypes, packed_tensors, prepare_to_load
 from moec.nn.load import Tally, training_pass
 from moec.nn.moe import MoE
+from moec.passes.graph.pack import expert_weights, packed
 from moec.runtime import compiled
 from moec.runtime.definition import Definition
+from moec.runtime.source import OWN
 from moec.runtime.traced import TracedLayer
 from moec.spec import LayerSpec
 
@@ -91,9 +96,48 @@ class CompiledModule(nn.Module):
     def _start_counting(self) -> None:
         traced = self.moec_op.usual().traced
         if sort := traced.graph.sort:
-            biases = [name.rpartition(".")[2] for name in traced.steering if name.startswith("self.")]
+            biases = [name.rpartition(".")[2] for name in traced.steering if name.startswith(OWN)]
             device = next(self.parameters(), torch.empty(0)).device
             vars(self)["moec_tally"] = Tally(sort.experts, device, biases[0] if len(biases) == 1 else None)
+
+    def packable(self, form: str) -> list[tuple[str, nn.Module, str, bool]]:
+        """The experts' weights: each one's path, its owner and its name there, and whether it is read as two halves."""
+        traced = self.moec_op.usual().traced
+        chosen = expert_weights(traced.graph)
+        packed(traced.graph, chosen, form)  # which refuses what the format cannot hold
+        owned = [one for one in self.moec_op.source.owned if traced.keywords.get(one[0]) in chosen]
+        if len(owned) < len(chosen):
+            raise InputError("some of this module's experts' weights are arguments of its `forward`, and not its own")
+        return [
+            (key.removeprefix(OWN), owner, name, traced.keywords[key] in traced.graph.stacks)
+            for key, owner, name in owned
+        ]
+
+    def hold_packed(self, form: str) -> None:
+        """Replace the experts' weights by frozen codes, with their scales beside them."""
+        for _, owner, name, stacked in self.packable(form):
+            tensors = pack(getattr(owner, name), form, stacked)
+            for suffix, tensor in zip(("", *(part.suffix for part in FORMATS[form].parts)), tensors, strict=True):
+                setattr(owner, name + suffix, nn.Parameter(tensor, requires_grad=False))
+        self.moec_op.weights = form
+
+    def _packing(self) -> list[nn.Module]:
+        """The modules that hold packed weights."""
+        return [
+            one for one in self.modules() if self.moec_op.weights and any(p.itemsize == 1 for p in packed_tensors(one))
+        ]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        kept = [tensor for module in self._packing() for tensor in packed_tensors(module)]
+        return super()._apply(keeping_dtypes(fn, kept), recurse)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        for path, module in self.named_modules():
+            home = f"{prefix}{path}." if path else prefix
+            pairs = [(own, state_dict.get(home + name, own)) for name, own in module.named_parameters(recurse=False)]
+            if any(tensor.itemsize == 1 for pair in pairs for tensor in pair):
+                prepare_to_load(module, state_dict, home)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @property
     def definition(self) -> Definition:

@@ -49,7 +49,7 @@ def prepare_to_load(module: nn.Module, state: Mapping[str, Tensor], prefix: str)
         if given and (theirs := _described(given)) != (mine := _described(held)):
             raise InputError(
                 f"`{prefix}{name}` is {theirs} in the state dict, and {mine} in the layer; "
-                "moec.MoE(spec, packed=True) holds weights in the spec's format, and moec.MoE(spec) unquantised ones"
+                "moec.MoE(spec, packed=True) and moec.quantize give layers that hold packed weights"
             )
         scales += [(held[end], it.dtype) for end, it in given.items() if end and it.dtype != held[end].dtype]
     for scale, dtype in scales:  # lest the copy round them

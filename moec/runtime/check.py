@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moec.ir import graph as g
 from moec.ir.dtype import F8, U8, DType
-from moec.ir.formats import FORMATS, FP8_MAX, SECOND_SCALE, SUFFIXES, ZERO_POINT, Format, Part
+from moec.ir.formats import FORMATS, FP8_MAX, SECOND_SCALE, ZERO_POINT, Format, Part
 from moec.ir.interpret import interpret, top_k
 from moec.runtime import layout
 from moec.runtime.compiled import CompiledLayer
@@ -211,10 +211,10 @@ def own_ids(op: CompiledLayer, tensors: Mapping[str, Tensor]) -> Tensor:
     return op._run("route", {name: tensors[name] for name in needed})[0]
 
 
-def learns(keyword: str, tensor: Tensor) -> bool:
+def learns(graph: g.Graph, keyword: str, tensor: Tensor) -> bool:
     """Whether an input may have a gradient: packed weights and their scales are frozen."""
-    frozen = keyword.endswith(SUFFIXES) and keyword != "expert_scale"
-    return tensor.is_floating_point() and tensor.itemsize > 1 and not frozen
+    users = [user for op in layout.supplied(graph, keyword) for user in graph.users[op]]
+    return tensor.is_floating_point() and not any(isinstance(user, g.Decode) for user in users)
 
 
 def compare_gradients(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: str = "forward") -> dict[str, float]:
@@ -225,7 +225,7 @@ def compare_gradients(op: CompiledLayer, tensors: Mapping[str, Tensor], entry: s
     graph = called_graph(op, entry, tensors)
     assert graph.lead is not None
     dtype = tensors[graph.lead.name].dtype
-    leaves = {name: tensor.detach().requires_grad_(learns(name, tensor)) for name, tensor in tensors.items()}
+    leaves = {name: tensor.detach().requires_grad_(learns(graph, name, tensor)) for name, tensor in tensors.items()}
     outputs = op._run(entry, {graph.lead.name: leaves[graph.lead.name], **leaves})
     generator = torch.Generator(outputs[0].device).manual_seed(0)
     seeds = {

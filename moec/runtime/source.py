@@ -13,6 +13,7 @@ from torch import nn
 
 from moec import torch_private
 from moec.errors import InputError, IRError
+from moec.ir.formats import weight_of
 from moec.tracing.layer import place_of
 
 OWN = "self."  # begins the name of a module's parameter or buffer
@@ -77,8 +78,11 @@ class Source:
 
     def weights(self) -> list[torch.Tensor]:
         """A module's tensors of floats that are not packed, from the smallest to the largest."""
-        own = (getattr(module, name) for _, module, name in self.owned)
-        return sorted((one for one in own if one.is_floating_point() and one.itemsize > 1), key=torch.Tensor.numel)
+        own = {key: getattr(module, name) for key, module, name in self.owned}
+        plain = [
+            one for key, one in own.items() if one.is_floating_point() and own.get(weight_of(key), one).itemsize > 1
+        ]
+        return sorted(plain, key=torch.Tensor.numel)
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's values by name, the first argument first, and with a module's own tensors."""

@@ -7,7 +7,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from moec import torch_private
 from moec.errors import InputError, IRError
+from moec.ir.formats import FORMATS, SCALE, weight_of
+from moec.passes.graph.pack import packed
 from moec.runtime import ops
 from moec.runtime.compiled import CompiledLayer, autocast, autocast_dtype
 from moec.runtime.definition import Definition
@@ -50,9 +52,18 @@ class Specialised:
 class TracedLayer:
     """Takes the arguments that the code takes. It traces the code at the first call of each kind."""
 
-    def __init__(self, code: Callable[..., Any], build: Callable[..., CompiledLayer], example: Any = None) -> None:
-        """`build` compiles a graph. `example` is the input of a call, or all of its arguments by name."""
-        self.source, self._build = Source(code), build
+    def __init__(
+        self,
+        code: Callable[..., Any],
+        build: Callable[..., CompiledLayer],
+        example: Any = None,
+        weights: str | None = None,
+    ) -> None:
+        """`build` compiles a graph. `example` is the input of a call, or all of its arguments by name.
+
+        With `weights`, a tensor of bytes is codes in that format, and has its scales beside it.
+        """
+        self.source, self.build, self.weights = Source(code), build, weights
         self._known: dict[Key, Specialised | None] = {}
         self._latest: Key | None = None
         self._tracing = threading.RLock()  # a module holds meta tensors while it is traced
@@ -62,7 +73,7 @@ class TracedLayer:
             self.specialised(example if isinstance(example, Mapping) else {"x": example})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TracedLayer, (self.source.code, self._build)
+        return TracedLayer, (self.source.code, self.build, None, self.weights)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(args, kwargs, False)[0]
@@ -110,7 +121,7 @@ class TracedLayer:
                 others.append(_static((name, value)))
                 continue
             shape = value.shape
-            fits = rank and rank <= len(shape) <= rank + 1 and not name.startswith(OWN)
+            fits = rank and rank <= len(shape) <= rank + 1 and not name.startswith(OWN) and value.itemsize > 1
             per_token = name == lead or bool(fits and shape[:rank] == x.shape[:rank])
             dtype = autocast_dtype(value) if casting else value.dtype
             tensors.append((name, dtype, _static(shape[rank:] if per_token else shape), per_token))
@@ -128,14 +139,39 @@ class TracedLayer:
             arguments, found = [Argument(*one) for one in tensors], None
             in_doubt = isinstance(leading, int) and any(one.per_token for one in arguments[1:])
             with self._tracing, suppress(Exception) if in_doubt else nullcontext():
-                traced = trace(lambda given: self.source(given | dict(others)), arguments, leading, self.source.place)
-                found = Specialised.of(traced, self._build(traced.graph))
+                traced = self._trace(arguments, leading, dict(others))
+                found = Specialised.of(traced, self.build(traced.graph))
             if len(self._known) >= _TRACES_KEPT:
                 self._known.clear()
             self._known[key] = found
         assert not isinstance(found, bool)
         self._latest = key if found else self._latest
         return found
+
+    def _trace(self, arguments: Sequence[Argument], leading: Any, others: dict[str, Any]) -> Traced:
+        """The code sees packed weights as plain ones, and none of their scales."""
+        names, form = {one.name for one in arguments}, FORMATS.get(self.weights or "")
+        codes = {
+            one.name
+            for one in arguments
+            if form and one.name + SCALE in names and (one.dtype.itemsize == 1 or len(one.shape) > 2)
+        }
+        plain = []
+        for one in arguments:
+            if form and one.name in codes:
+                if one.dtype != form.dtype.to_torch():
+                    raise InputError(f"`{one.name}` has scales, but is {one.dtype}; {form.name} is {form.dtype.name}")
+                plain.append(Argument(one.name, arguments[0].dtype, (*one.shape[:-1], one.shape[-1] * form.per_byte)))
+            elif weight_of(one.name) not in codes:
+                plain.append(one)
+        traced = trace(lambda given: self.source(given | others), plain, leading, self.source.place)
+        if not form:
+            return traced
+        read = {name: keyword for name, keyword in traced.keywords.items() if name in codes}
+        parts = {name + part.suffix: read[name] + part.suffix for name in read for part in form.parts}
+        if missing := sorted(parts.keys() - names):
+            raise InputError(f"{form.name} also needs `{missing[0]}`")
+        return replace(traced, graph=packed(traced.graph, read.values(), form.name), keywords=traced.keywords | parts)
 
     def refresh(self) -> None:
         if self.source.changed():

@@ -12,6 +12,8 @@ from torch._dynamo.testing import CompileCounter
 import moec
 from moec import ops
 from moec.ir.dtype import BF16
+from moec.ir.formats import SUFFIXES
+from moec.ir.interpret import dequantize
 from moec.ir.target import load_target
 from moec.runtime import call, loaded
 from moec.runtime.check import TOLERANCE, distance
@@ -19,7 +21,7 @@ from moec.runtime.definition import Definition
 from moec.runtime.entry import full_backward
 from moec.runtime.layout import usual_layouts
 from tests.support import SUPPORT
-from tests.support.machines import EVERYTHING, MACHINES, SIMULATED, SIMULATED_TVM, assert_close, assert_exact
+from tests.support.machines import EVERYTHING, MACHINES, SIMULATED, SIMULATED_TVM, SMALL, assert_close, assert_exact
 from tests.support.torch_layers import LAYERS, PLAIN, Block, E, H, K, experts, qwen3, weights
 
 CPU = MACHINES[1]
@@ -155,6 +157,44 @@ def test_load_is_counted_and_balanced(simulated):
     counts = moec.count_load(fast.router(fast.norm(x)).topk(K).indices, E)
     assert torch.equal(moec.update_bias(model, 0.5)["0"].counts, counts)
     assert torch.equal(fast.balance, 0.5 * (counts.float().mean() - counts).sign())
+
+
+@pytest.mark.parametrize("form", ["int4", "fp8", "nvfp4"])
+def test_a_packed_module_is_the_module_of_its_decoded_weights(simulated, form):
+    block, x = Block(), torch.randn(1, 3, H, requires_grad=True)
+    plain, state = copy.deepcopy(block), copy.deepcopy(block.state_dict())
+    fast = moec.quantize(nn.Sequential(simulated.compile(block)), form)[0]
+    assert fast.gate_up.itemsize == fast.down.itemsize == 1 and fast.router.weight.requires_grad
+    parts = {
+        name: [getattr(fast, name + end) for end in ("", *SUFFIXES) if hasattr(fast, name + end)]
+        for name in ("gate_up", "down")
+    }
+    plain.down.data = dequantize(form, *parts["down"])
+    plain.gate_up.data = dequantize(form, *(one.unflatten(1, (2, -1)) for one in parts["gate_up"])).flatten(1, 2)
+    found, expected = (
+        [y := run(x), *torch.autograd.grad(y.square().sum(), [x, run.norm.weight])] for run in (fast, plain)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+    twin = moec.quantize(simulated.compile(Block()), form).bfloat16().float()
+    twin.load_state_dict(fast.state_dict())
+    assert torch.equal(twin(x), fast(x)) and torch.equal(copy.deepcopy(fast)(x), fast(x))
+    for layer, other in ((fast, state), (simulated.compile(plain), fast.state_dict())):
+        with pytest.raises(moec.InputError, match="in the state dict"):
+            layer.load_state_dict(other)
+    with pytest.raises(moec.InputError, match="packed already"):
+        moec.quantize(fast, form)
+
+
+def test_a_function_and_a_graph_take_packed_weights_as_a_spec_does(simulated):
+    reference = simulated.compile(SMALL.quantized("mxfp4"))
+    tensors = simulated.inputs(reference, 3)
+    op = moec.quantize(simulated.compile(qwen3), "mxfp4")
+    assert_exact(reference, tensors, op(**tensors))
+    op = moec.quantize(simulated.compile(Definition(SMALL).graph()), "mxfp4")
+    assert_exact(reference, tensors, op(**tensors))
+    with pytest.raises(moec.InputError, match="`down` cannot be packed as int4"):
+        moec.quantize(simulated.compile(SUPPORT / "latent.mlir"), "int4")
 
 
 def test_autocast(simulated):
