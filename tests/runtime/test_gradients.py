@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -280,7 +281,8 @@ def test_frozen_experts_cost_no_weight_gradient(machine, launched):
     whole, partial = (
         {it.name for it in plan.program.kernels} for entry, plan in launched.items() if "backward" in entry
     )
-    assert any("outer" in name for name in whole) and not any("outer" in name for name in partial)
+    assert any(re.search(r"\bouter|_outer", name) for name in whole)
+    assert not any(re.search(r"\bouter|_outer", name) for name in partial)
 
 
 def test_opcheck(machine):

@@ -45,7 +45,7 @@ def fuse(graph: Graph, sorts: bool, prologues: bool, model: DType, dtypes: Mappi
     if not sorts:
         _select_in_place(grouping, describer)
     problems = describer.shared_problems()
-    riders = {problem for group, problem in problems.items() if _rides(group, problem, prologues)}
+    riders = set(problems.values()) - {one for group, one in problems.items() if not _rides(group, one, prologues)}
     if prologues:
         for group in (group for group, problem in problems.items() if problem in riders and problem.kind in _LIGHT):
             _into_prologue(group, grouping, problems)
@@ -101,7 +101,7 @@ def _select_in_place(grouping: Grouping, describer: Describer) -> None:
 def _rides(group: Group, problem: Problem, prologues: bool) -> bool:
     if not group.members[0].type.per_token or group.has(g.Combine):
         return False
-    of_inputs = all(isinstance(op, g.Input) for op in group.reads)
+    of_inputs = group.points[0] == g.TOKEN and all(isinstance(op, g.Input) for op in group.reads)
     return (problem.kind in (Kind.quantize, Kind.sum) and of_inputs) or (problem.kind in _LIGHT and prologues)
 
 

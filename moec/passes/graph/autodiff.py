@@ -78,7 +78,10 @@ def _operand_gradient(graph: Graph, op: Op, position: int, gradient: Op) -> Op:
                 (others[1], *_in_order(operand, _rounded(gradient), op.operands[0])), operand.dims[0].name
             )
         case g.Spread():
-            return g.GroupedOuter((others[0], gradient), operand.dims[0].name)
+            # A bias shares its gradient with the product beside it, which has it rounded.
+            return g.GroupedOuter(
+                (others[0], _rounded(gradient) if len(op.dims) == 2 else gradient), operand.dims[0].name
+            )
         case g.Combine():  # `sink_scales` has left it no gates
             return g.Permute((gradient, others[0]))
         case g.Permute() if len(op.dims) == 2:

@@ -1,10 +1,10 @@
 """Expert parallelism: `shard` puts the exchanges into a graph, and `cut` gives the local graphs between them.
 
-    %order = sort(%ids)                        %owners = assign(%ids)
-    %rows = permute(%x, %order)                %order = sort(dispatch(%ids, %owners))
-    ...                                  =>    %rows = permute(dispatch(%x, %owners), %order)
-    %y = combine(%out, %order)                 ...
-                                               %y = return(combine(%out, %order), %owners)
+%order = sort(%ids)                        %owners = assign(%ids)
+%rows = permute(%x, %order)                %order = sort(dispatch(%ids, %owners))
+...                                  =>    %rows = permute(dispatch(%x, %owners), %order)
+%y = combine(%out, %order)                 ...
+                                           %y = return(combine(%out, %order), %owners)
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """Graph clean-up: drop maps that do nothing, and compute equal ops once.
 
-    %a = map(%x) { %x } : model
-    %b = linear(%a, %w)              =>    %b = linear(%x, %w)
-    %c = linear(%x, %w)                    %y = map(%b, %b) { ... }
-    %y = map(%b, %c) { ... }
+%a = map(%x) { %x } : model
+%b = linear(%a, %w)              =>    %b = linear(%x, %w)
+%c = linear(%x, %w)                    %y = map(%b, %b) { ... }
+%y = map(%b, %c) { ... }
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Values that change once in a run of a lane's elements, such as a word of eight codes or a group's scale.
 
-    @scale[%row<64>, %k<128> >> 5]    =>    repeat(@scale[%row<64>, %k_by32<4>] over %k_by32<4> into %k<128>)
+@scale[%row<64>, %k<128> >> 5]    =>    repeat(@scale[%row<64>, %k_by32<4>] over %k_by32<4> into %k<128>)
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """Give values names and places: each is computed once, outside every loop that it does not depend on.
 
-    store ... = fold %start: dot(at[pointer(@x, ...), step %start], ...)    =>    %x_at = pointer(@x, ...)
-                                                                                  %acc = fold %start:
-                                                                                    %x_value = at[%x_at, step %start]
-                                                                                    yield dot(%x_value, ...)
+store ... = fold %start: dot(at[pointer(@x, ...), step %start], ...)    =>    %x_at = pointer(@x, ...)
+                                                                              %acc = fold %start:
+                                                                                %x_value = at[%x_at, step %start]
+                                                                                yield dot(%x_value, ...)
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Turn each index into a pointer that is fixed during a fold and an offset that is not, as wide as the buffer needs.
 
-    @x[%row, %start + %k<64>]    =>    at[pointer(@x, %row * 2048 + %k<64>), step %start]
+@x[%row, %start + %k<64>]    =>    at[pointer(@x, %row * 2048 + %k<64>), step %start]
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The term of a sum as a matrix product, and where the scales of packed operands go.
 
-    sum over %k<64> of @x[%row<16>, %k] * (@codes[%col<64>, %k] * @scale[%col])
-    =>    dot(@x[%row<16>, %k], @codes[%col<64>, %k] over %k<64>) * @scale[%col]
+sum over %k<64> of @x[%row<16>, %k] * (@codes[%col<64>, %k] * @scale[%col])
+=>    dot(@x[%row<16>, %k], @codes[%col<64>, %k] over %k<64>) * @scale[%col]
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Take packed codes a word at a time, so that each code's shifts and masks are constants.
 
-    decode(@codes[%row, %k<64> >> 3], %k<64> & 7)    =>    %word = @codes[%row, %k_by8<8>]
-                                                           join(decode(%word, 0), ..., decode(%word, 7) into %k<64>)
+decode(@codes[%row, %k<64> >> 3], %k<64> & 7)    =>    %word = @codes[%row, %k_by8<8>]
+                                                       join(decode(%word, 0), ..., decode(%word, 7) into %k<64>)
 """
 
 from __future__ import annotations
