@@ -120,6 +120,8 @@ class TracedLayer:
             if not isinstance(value, Tensor):
                 others.append(_static((name, value)))
                 continue
+            if value.dtype == torch.bool:
+                raise InputError(f"`{name}` is torch.bool, and kernels take floats and ids; pass it as either")
             shape = value.shape
             fits = rank and rank <= len(shape) <= rank + 1 and not name.startswith(OWN) and value.itemsize > 1
             per_token = name == lead or bool(fits and shape[:rank] == x.shape[:rank])

@@ -61,7 +61,10 @@ def _product(tracer: Tracer, result: Tensor, a: Tensor, b: Tensor) -> Value:
     """`mm` and `bmm`, of a value for each token and a weight, in either order."""
     notes, left, right = tracer.notes, tracer.value(a), tracer.value(b)
     if notes.per_token(left.expr) == notes.per_token(right.expr):
-        raise Refusal("must multiply a value for each token by a weight; write x @ a @ b for x @ (a @ b)")
+        raise Refusal(
+            "must multiply a value for each token by a weight. For an expert's weight use moec.ops.grouped_gemm, "
+            "and for x @ (a @ b) write x @ a @ b"
+        )
     (rows, at), (weight, depth) = ((left, -1), (right, -2)) if notes.per_token(left.expr) else ((right, -2), (left, -1))
     if notes.token not in notes.dims(rows.expr):
         raise Refusal("multiplies sorted rows; use moec.ops.grouped_gemm, or multiply before moec.ops.permute")

@@ -33,6 +33,7 @@ _ADVICE = {
     **dict.fromkeys(
         ("empty", "empty_like", "new_empty"), "makes a tensor to fill in, as dropout does in training mode"
     ),
+    "arange": "is not an operator that the graph has; pass its result as an argument, or register it as a buffer",
     "nonzero": "has a size that depends on the data; route with moec.ops.sort, permute, grouped_gemm and combine",
 }
 

@@ -273,6 +273,7 @@ def test_a_text_graph_by_its_path(simulated):
         (lambda: moec.compile(qwen3, backend="cuda"), "unknown back end"),
         (lambda: moec.compile(qwen3)(router=torch.ones(1)), "`x` is the layer's input"),
         (lambda: moec.compile(lambda x, w: x)(torch.ones(1, 2), [1]), "`w` is list"),
+        (lambda: moec.compile(lambda x, m: x)(torch.ones(1, 2), torch.ones(1) > 0), "`m` is torch.bool"),
         (lambda: moec.tune(moec.compile(qwen3)), "sizes come from a call"),
         (lambda: moec.compile(lambda x: x * 2).with_routing(torch.ones(1, 2)), "never calls moec.ops.sort"),
         (lambda: ops.sort(torch.ones(2, 2), 4), r"needs ids \[\.\.\., k\], and got torch.float32"),
