@@ -213,7 +213,8 @@ def _packed(job: Job, rows: int, group: int, slices: int) -> Tilings:
         # An epilogue that quantises holds a whole group of columns, of every expert in the launch.
         needs_eight = rows >= (64 if problem.quantises else 128)
         fits = warps == 8 if needs_eight else 16 * warps <= max(cols, 64)
-        limit = 64 if slices > 1 or (run and sides == 1) else 128
+        # A scaled step's sums need registers too, and on tcgen05 that spills even with two sides to share them.
+        limit = 64 if slices > 1 or (run and (sides == 1 or job.target.matrix == "tcgen05")) else 128
         if fits and sums <= limit and decoded <= 128 and sums + decoded <= 192:
             tile = TritonTiling(rows, cols, step, warps=warps, stages=stages, swap=rows < 64)
             yield replace(tile, resident=resident, group=group, slices=slices)
