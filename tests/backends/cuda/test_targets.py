@@ -55,7 +55,8 @@ def test_a_shrunk_preset_in_the_simulator(name, preset, family):
 @pytest.mark.parametrize(("name", "form", "family"), sample(TARGETS, list(FORMATS), FAMILIES, size=len(FORMATS)))
 def test_each_format_in_the_simulator(name, form, family):
     machine = simulated(name)
-    op = machine.compile(LAYER.quantized(form, "fp8" if form.startswith("fp8") else "model"), family)
+    layer = LAYER.replace(hidden=256, intermediate=128, shared=128) if form.startswith("int4_") else LAYER
+    op = machine.compile(layer.quantized(form, "fp8" if form.startswith("fp8") else "model"), family)
     assert_exact(op, machine.inputs(op, TOKENS[family]))
 
 
