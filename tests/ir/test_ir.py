@@ -103,6 +103,12 @@ def storing(value):
     return lambda program: with_last_store(program, lambda store: replace(store, value=value))
 
 
+def test_a_buffer_with_two_slots_is_not_taken_for_a_stacked_one():
+    program = lowered("decode")["pack_launches"]
+    with pytest.raises(IRError, match="it overwrites act, chosen"):
+        verify(replace(program, kernels=(*program.kernels[:2], *program.kernels[1:])))
+
+
 @pytest.mark.parametrize("step", ["pack_launches", "tile"])
 @pytest.mark.parametrize(
     ("plant", "message"),

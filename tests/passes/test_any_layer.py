@@ -8,14 +8,16 @@ import torch
 
 from moec.ir import graph as g
 from moec.ir.dtype import BF16
+from moec.ir.expr import call
 from moec.ir.problem import GROUPED_KINDS
 from moec.ir.target import load_target
+from moec.passes.fusion.groups import MOST_RESIDENT
 from moec.runtime.check import TOLERANCE, compare_gradients
 from moec.runtime.definition import Definition
 from moec.runtime.entry import full_backward
 from moec.runtime.layout import supplied, usual_layouts
-from tests.support.layers import QWEN3, VARIANTS, Sizes, layer
-from tests.support.machines import EVERYTHING, TOKENS, assert_exact, sample_on_cpu
+from tests.support.layers import QWEN3, VARIANTS, Sizes, layer, rms_norm
+from tests.support.machines import EVERYTHING, SIMULATED_TVM, TOKENS, assert_exact, sample_on_cpu
 
 ADDED = ("lora", "two-layer router", "latent", "norm before", "norm inside", "norm after")
 CALLS = [(1, False), (4096, False), (1, True), (4096, True)]
@@ -129,3 +131,32 @@ def test_the_compilers_own_names_are_free_to_use(machine, family):
     sample_on_cpu(machine, list(TOKENS).index(family))
     op = machine.compile(layer("norm after", Sizes(), renamed), family)
     assert_exact(op, machine.inputs(op, TOKENS[family]))
+
+
+@pytest.mark.parametrize("width", [8, 64], ids=["among the scores", "of a row"])
+def test_a_chain_of_470_maps(simulated, width):
+    x = value = g.tensor("x", g.TOKEN, g.Dim("hidden", 64))
+    if width == 8:
+        value = g.Router((x, g.tensor("router", g.Dim("choice", width), x.dims[1])))
+    for _ in range(470):
+        value = g.elementwise(lambda z: z + call("tanh", z) / 512, value)
+    op = simulated.compile(g.Graph({"y": value}))
+    tensors = simulated.inputs(op, 2, torch.float32)
+    assert_exact(op, tensors)
+    assert max(compare_gradients(op, tensors).values()) <= 2 * TOLERANCE[torch.float32]
+
+
+def test_a_row_too_long_for_registers_is_streamed(simulated):
+    x = g.tensor("x", g.TOKEN, g.Dim("hidden", MOST_RESIDENT + 8))
+    op = simulated.compile(g.Graph({"y": rms_norm(x)}), "stream")
+    assert [problem.kind for problem in op.definition.work(BF16, load_target("h100")).sorted] == ["sum", "map"]
+    assert_exact(op, simulated.inputs(op, 2))
+
+
+@pytest.mark.parametrize("variant", ["lora", "norm before", "norm after"])
+def test_through_tvm(variant, family):
+    pytest.importorskip("tvm")
+    if not EVERYTHING and VARIANTS.index(variant) % 3 != list(TOKENS).index(family) and family != "tile":
+        pytest.skip("set MOEC_TEST_ALL=1")
+    op = SIMULATED_TVM.compile(layer(variant), family)
+    assert_exact(op, SIMULATED_TVM.inputs(op, TOKENS[family]))

@@ -22,7 +22,7 @@ from moec.scheduling import choose as choosing
 from moec.scheduling import cpu, gpu_space, store
 from moec.tuning import candidates, search, tune, worker
 from moec.tuning.workload import Workload
-from tests.support import SUPPORT
+from tests.support import SUPPORT, layers
 from tests.support.machines import SMALL, assert_exact
 from tests.support.planted_worker import PLANTED
 
@@ -82,6 +82,24 @@ def test_version_1_opens_and_runs(folder, saved):
     assert (found.schedule.height, found.schedule.tilings["grouped_gemm"].slices) == (16, 2)
     op = moec.compile(SMALL, simulate=True, schedule=found.schedule)
     assert_exact(op, random_inputs(op.definition.graph(), 13, torch.bfloat16))
+
+
+def test_version_1_serves_calls_and_outlives_new_records(folder):
+    folder.mkdir()
+    text = VERSION_1.replace("triton 3.6", KEY.toolchain)
+    KEY.version1_file(folder).write_text(text)
+    store.write(folder, KEY, 32, record())
+    schedule, origin = LAYER.best_schedule(BF16, H100, 16)
+    assert origin.startswith("your record") and schedule.dependent and schedule.of_kind("gather_gemm").group == 8
+    assert KEY.version1_file(folder).read_text() == text
+
+
+def test_version_1_of_a_graph_that_now_runs_other_kernels_is_named_as_stale(folder):
+    definition = Definition(layers.layer("lora"))
+    path = definition.record_key(BF16, H100).version1_file(folder)
+    folder.mkdir()
+    path.write_text(VERSION_1)
+    assert definition.best_schedule(BF16, H100, 16)[1].startswith(f"cost model; {path} is stale")
 
 
 @pytest.mark.parametrize(
