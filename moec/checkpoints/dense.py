@@ -16,7 +16,7 @@ from moec.ir.formats import FORMATS, SCALE, ZERO_POINT
 from moec.spec.quantizers import INT8, Module, Scheme, lacks
 
 # These say that a matrix is quantised, or that it is scaled in a way that moec does not know.
-_TELLING = ("weight_", "qzeros", "g_idx", "pre_quant_scale")
+_TELLING = ("qzeros", "g_idx", "pre_quant_scale")
 
 
 def dense_tensors(checkpoint: Checkpoint, names: Iterable[str], dtype: torch.dtype) -> dict[str, Callable[[], Tensor]]:
@@ -24,15 +24,16 @@ def dense_tensors(checkpoint: Checkpoint, names: Iterable[str], dtype: torch.dty
 
     A matrix is checked only as it is read, since the model may have no use for it, as for multi-token prediction.
     """
-    found, used, names = {}, set(), list(names)
+    found: dict[str, Callable[[], Tensor]] = {}
+    used, names, method = set(), list(names), checkpoint.quantization.method
     for name in filter(partial(is_quantised, checkpoint), names):
         found[f"{name.rpartition('.')[0]}.weight"] = partial(decoded, checkpoint, name, dtype)
         used |= set(beside(name, KNOWN))
     for name in names:
         end = name.rpartition(".")[2]
-        if name in used or (checkpoint.quantization.method and end in UNUSED):
+        if name in used or (method and end in UNUSED):
             continue
-        if end.startswith(_TELLING) and end in (*KNOWN, *_TELLING):
+        if end in _TELLING or (end.startswith("weight_") and end in KNOWN) or (method, end) == ("awq", "scales"):
             raise checkpoint.error(name, "would change the result, and the config does not announce it")
         found[name] = partial(_copied, checkpoint, name)
     return found

@@ -9,6 +9,7 @@ import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, OutputRecorder
 
 import moec
@@ -304,3 +305,16 @@ def test_padding_adds_nothing_to_the_load(model_type, switch):
     model(ids[:1])
     model.model(ids[1:, :3])
     assert all(torch.equal(padded[name].counts, load.counts) for name, load in moec.expert_load(model).items())
+
+
+@pytest.mark.parametrize("model_type", SHARED)
+def test_somebody_elses_experts_implementation_is_followed(model_type, monkeypatch):
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "banning", lambda module, x, ids, gates: 0 * x)
+    model, plain = fresh(model_type), fresh(model_type)
+    moec.patch(model)
+    model.set_experts_implementation("batched_mm")
+    assert tiny.run_counting(model)[1].keys() == {"forward"}
+    for each in (model, plain):
+        each.set_experts_implementation("banning")
+    with pytest.warns(UserWarning, match="selected experts implementation"):
+        assert tiny.distance(tiny.run(model), tiny.run(plain)) < 1e-5

@@ -89,7 +89,7 @@ def _packed(form):
     assert torch.equal(replicated.down.to_local().float(), whole_state(layer)["down"].float())
 
 
-@pytest.mark.parametrize("form", ["int4", "fp8", "mxfp4"])
+@pytest.mark.parametrize("form", ["int4", "fp8", "mxfp4", "nvfp4", "int4_128_zp", "fp8_tensor"])
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_quantised_experts(ranks, size, form):
     if not EVERYTHING and form != {2: "int4", 3: "fp8", 4: "mxfp4"}[size]:

@@ -194,8 +194,8 @@ def test_a_packed_graph_survives_its_text(form):
     assert f"x {form}>" in text and to_text(parse_graph(text)) == text
 
 
-def audited(name, tokens, target="h100", backward=False):
-    definition = Definition(moec.LayerSpec.load(name))
+def audited(name, tokens, target="h100", backward=False, weights=None):
+    definition = Definition(moec.LayerSpec.load(name, weights=weights))
     entry = full_backward(definition.graph(), BF16) if backward else "forward"
     plan = definition.plan(entry, usual_layouts(definition.graph(entry), BF16), load_target(target), tokens)
     return {kernel.name.removeprefix("moec_"): kernel.facts for kernel in plan.executable.report(tokens)}
@@ -216,6 +216,17 @@ def test_published_formats_compile_cleanly(name, tokens, target):
         used = {instruction.partition(".")[0] for instruction in kernels[stage]["matrix_instructions"]}
         assert used == {"deepseek-v3": {"QGMMA"}, "deepseek-v4-pro": {"QGMMA", "HGMMA"}}.get(name, {"HGMMA"})
         assert kernels[stage]["tma_loads"]
+
+
+REQUANTISED = [(form, tokens) for form in FORMATS if "fp8" not in form for tokens in (1, 64, 4096)]
+
+
+@pytest.mark.parametrize(("weights", "tokens"), REQUANTISED if EVERYTHING else [("nvfp4", 1), ("int4_128_zp", 64)])
+def test_each_four_bit_format_compiles_cleanly(weights, tokens):
+    kernels = audited("qwen3-235b", tokens, weights=weights)
+    assert not [kernel for kernel, facts in kernels.items() if facts["spills"]]
+    for facts in (kernels["gather_gemm"], kernels["grouped_gemm"]) if tokens > 1 else ():
+        assert facts["matrix_instructions"] and facts["tma_loads"]
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")

@@ -132,6 +132,8 @@ class PatchedBlock(Extension):
         trains = self.training and training_pass()
         if reason := needs_own_code(finding, trains, (binding.router, _LOGITS)):
             return self._own_code(reason, hidden_states, input_ids)
+        if finding.dispatches:
+            return self._own_code("the selected experts implementation is not transformers'", hidden_states, input_ids)
         if behaviour.noisy and in_training(self):
             return self._own_code("it adds noise in training mode", hidden_states, input_ids)
 

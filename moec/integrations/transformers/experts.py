@@ -162,9 +162,10 @@ def run_experts(
     ):
         binding = _bind_again(module, top_k)
         finding = binding.watch.look(module)
-    if patched and not binding.own_forward:
+    if patched and (finding.dispatches or not binding.own_forward):
         if internals.selected(module.config) != NAME:
-            leave_to_torch(module, binding.weights, "its class has a `forward` that is not transformers'")
+            part = "the selected experts implementation" if finding.dispatches else "its class's `forward`"
+            leave_to_torch(module, binding.weights, f"{part} is not transformers'")
         return own_class(module).forward(module, hidden_states, top_k_index, top_k_weights)
     trains = module.training and training_pass()
     if trains and hasattr(module, "_moec_tally"):

@@ -31,7 +31,7 @@ NAMES = (
     "quantizers.base:HfQuantizer.preprocess_model",
     "quantizers.base:HfQuantizer.remove_quantization_config",
 )
-FROM_CONFIG, GATE = "_from_config", "_apply_gate"
+FROM_CONFIG, GATE, SELECTED = "_from_config", "_apply_gate", "_experts_implementation_internal"
 # What wrapping or compiling a module leaves on it.
 WRAPPING = ("forward", "_old_forward", "_hf_hook", "_kernel_repo", "_compiled_call_impl")
 # What hub kernels leave on a class, and accelerate on a model.
@@ -62,7 +62,15 @@ def selected(config: Any) -> str | None:
 
 def select_eager(config: Any) -> None:
     """For this config alone, and not those within it."""
-    config._experts_implementation_internal = "eager"
+    setattr(config, SELECTED, "eager")
+
+
+def implementations(name: str) -> list[Callable[..., Any]]:
+    """The functions that are registered under the name of an experts implementation."""
+    from transformers import modeling_utils
+
+    registries = modeling_utils.ALL_EXPERTS_FUNCTIONS, modeling_utils.ALL_FP8_EXPERTS_FUNCTIONS
+    return [registry[name] for registry in registries if name in registry]
 
 
 def eager_forward(kind: type) -> Callable[..., Any]:

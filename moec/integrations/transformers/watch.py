@@ -20,6 +20,7 @@ from torch.nn.modules import module as torch_module
 
 from moec.integrations.transformers import adapters, internals, zero
 from moec.integrations.transformers.classes import Extension, own_class
+from moec.integrations.transformers.entry import NAME
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS)
@@ -33,6 +34,7 @@ class Finding(NamedTuple):
     changed: str = ""  # a class, method or setting that differs, in words. Reading the module again would follow it
     hooked: str = ""  # what only the module's own code can honour, in words
     recorded: tuple[tuple[str, str], ...] = ()  # (part, output) for each hook of transformers' recorder
+    dispatches: bool = False  # the config selects an experts implementation that is somebody else's
     adapted: bool = False  # LoRA wraps some part's parameters
 
 
@@ -126,6 +128,11 @@ def _purpose(hook: Any) -> str | None:
     return None if zero.gathers(hook) else internals.recorded_by(hook)
 
 
+@torch.compiler.assume_constant_result
+def _is_foreign_implementation(name: str | None) -> bool:
+    return name not in (None, NAME) and not all(map(is_stock, internals.implementations(name or "")))
+
+
 _is_hub_kernel = torch.compiler.assume_constant_result(internals.is_hub_kernel)
 
 
@@ -153,6 +160,8 @@ class _Snapshot:
         for module, part in zip(modules, parts, strict=False):
             attributes += [(part.kind if name == "forward" else type(module), name) for name, _ in part.members]
             attributes += [(vars(module).get("config"), name) for name, _ in part.configured]
+            if hasattr(part.kind, internals.GATE):
+                entries.append((vars(module.config), internals.SELECTED))
             entries += [(module._parameters, name) for name in part.unset]
             if module is not root:
                 wrapping = ["forward", "_old_forward", "_hf_hook"] if "forward" in vars(module) else ["forward"]
@@ -220,7 +229,7 @@ class Watch:
     def inspect(self, root: nn.Module) -> tuple[Finding, list[Any]]:
         modules: list[Any] = []
         hooked = "a global hook reaches its parts" if len(self.parts) > 1 and any(_GLOBAL_HOOKS) else ""
-        recorded, adapted = [], False
+        recorded, dispatches, adapted = [], False, False
         for part in self.parts:
             module = modules[part.parent]._modules.get(part.name) if part.path else root
             while type(module) is not part.kind and adapters.is_adapter(module) and adapters.can_skip(module):
@@ -228,6 +237,8 @@ class Watch:
             if difference := _difference(module, part):
                 return Finding(f"the {difference} of `{part.path or 'self'}` has changed"), modules
             modules.append(module)
+            if hasattr(part.kind, internals.GATE):
+                dispatches = _is_foreign_implementation(internals.selected(module.config))
             if not part.path:
                 continue
             if forward_replaced(module):
@@ -239,4 +250,4 @@ class Watch:
                         recorded.append((part.path, output))
                     elif output is not None or module._parameters:
                         hooked = f"`{part.path}` is hooked"
-        return Finding("", hooked, tuple(recorded), adapted), modules
+        return Finding("", hooked, tuple(recorded), dispatches, adapted), modules
