@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import itertools
 import re
 from pathlib import Path
 
@@ -96,6 +97,25 @@ def test_modules():
     assert list(layer._ddp_params_and_buffers_to_ignore) == ["bias", "weight"], MOVED
     assert "_is_fsdp_managed_module" in inspect.getsource(_fully_shard), MOVED
     inspect.signature(compute_local_shape_and_global_offset).bind("shape", "mesh", "placements")
+
+
+def test_a_modules_tables():
+    layer, twin = torch.nn.Sequential(torch.nn.BatchNorm1d(1)), torch.nn.Module()
+    private.share_contents(twin, layer)
+    layer.register_buffer("late", torch.ones(1), persistent=False)
+    assert list(twin.state_dict()) == list(layer.state_dict()) and twin.late is layer.late, MOVED
+    assert [list(table) for table in private.own_tensors(layer)] == [[], ["late"]], MOVED
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        assert not private.has_hooks(layer), MOVED
+        with getattr(layer, f"register_{kind}_hook")(print):
+            assert private.has_hooks(layer), MOVED
+
+
+def test_a_constant_function_runs_only_while_compiling():
+    counter = itertools.count(1)
+    constant = private.constant_when_compiled(lambda: next(counter))
+    compiled = torch.compile(lambda x: x + constant(), fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(())) == compiled(torch.zeros(())) == 1, MOVED
 
 
 def test_no_other_module_uses_one():

@@ -1,11 +1,10 @@
-"""A layer's torch code, as a function of named values, and whether anything that it reads from Python has changed."""
+"""A layer's torch code, as a function of named values."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from operator import is_
 from typing import Any
 
 import torch
@@ -14,10 +13,12 @@ from torch import nn
 from moec import torch_private
 from moec.errors import InputError, IRError
 from moec.ir.formats import weight_of
+from moec.runtime.watch import Watch
 from moec.tracing.layer import place_of
 
 OWN = "self."  # begins the name of a module's parameter or buffer
 _MOST_VARIADIC = 16
+_MOST_CONSTANTS = 1024
 
 
 class Source:
@@ -37,6 +38,7 @@ class Source:
         if not self.positional:
             raise InputError(f"{self.place}: a layer takes its tokens as its first argument, and this takes none")
         self.defaults = {one.name: one.default for one in parameters if isinstance(one.default, torch.Tensor)}
+        self._constants: tuple[object, ...] = ()
         self._look()
 
     def _look(self) -> None:
@@ -49,32 +51,18 @@ class Source:
                 *(of(recurse=False, remove_duplicate=False) for of in (module.named_parameters, module.named_buffers))
             )
         ]
-        self.settings = [
-            (module, name)
-            for module in self.modules
-            for name, value in vars(module).items()
-            if isinstance(value, int | float | str | None) and not name.startswith("_")
-        ]
-        self._tables = [table for module in self.modules for table in (vars(module), *torch_private.tables(module))]
-        self._counted = [table for module in self.modules for table in torch_private.own_tensors(module)]
-        self._functions = [one for one in (self.code, *(m.forward for m in self.modules)) if hasattr(one, "__code__")]
-        self._seen = list(self._state())
+        self.watch = Watch(self.code, self._constants)
 
-    def _state(self) -> Iterator[object]:
-        """Attributes, submodules, hooks, and the globals and closures that the code names. Weights may be swapped."""
-        yield from chain.from_iterable([table.values() for table in self._tables])
-        yield from chain.from_iterable(self._counted)
-        for function in self._functions:
-            yield from map(function.__globals__.get, function.__code__.co_names)
-            yield from [cell.cell_contents for cell in function.__closure__ or ()]
+    def remember(self, constants: Iterable[object]) -> None:
+        """After a trace with these arguments. What it did to Python's values is no change."""
+        self._constants = (*self._constants, *(one for one in constants if hasattr(one, "__dict__")))[-_MOST_CONSTANTS:]
+        self._look()
 
     def changed(self) -> bool:
         """Since this was last asked."""
-        now = list(self._state())
-        if len(now) == len(self._seen) and all(map(is_, now, self._seen)):
-            return False
-        self._look()
-        return True
+        if changed := self.watch.changed():
+            self._look()
+        return changed
 
     def weights(self) -> list[torch.Tensor]:
         """A module's tensors of floats that are not packed, from the smallest to the largest."""

@@ -87,8 +87,7 @@ class TracedLayer:
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], with_ids: bool) -> tuple[Any, Tensor | None]:
         if torch.compiler.is_dynamo_compiling():
-            # Compiled code runs none of this again. Reading the settings makes `torch.compile` watch them instead.
-            _refresh(self._name, _static([getattr(*one) for one in self.source.settings]))
+            _static(getattr(self, _pinned_watch(self._name)).read())
             given = self.source.named(args, kwargs)
         else:
             with self._tracing:
@@ -143,6 +142,7 @@ class TracedLayer:
             with self._tracing, suppress(Exception) if in_doubt else nullcontext():
                 traced = self._trace(arguments, leading, dict(others))
                 found = Specialised.of(traced, self.build(traced.graph))
+                self.source.remember(value for _, value in others)
             if len(self._known) >= _TRACES_KEPT:
                 self._known.clear()
             self._known[key] = found
@@ -251,9 +251,13 @@ _layers: weakref.WeakValueDictionary[str, TracedLayer] = weakref.WeakValueDictio
 
 
 @torch_private.constant_when_compiled
-def _refresh(layer: str, settings: tuple[Any, ...]) -> bool:
-    _layers[layer].refresh()
-    return True
+def _pinned_watch(name: str) -> str:
+    """Compiled code runs none of the layer's own checks, and reads its watch instead. That watch has to stay as it is
+    for as long as the code does, so it gets an attribute of its own, whose name this gives."""
+    layer = _layers[name]
+    layer.refresh()
+    setattr(layer, attribute := f"_watch{id(layer.source.watch)}", layer.source.watch)
+    return attribute
 
 
 @torch_private.constant_when_compiled

@@ -1,8 +1,11 @@
 """Whole layers written in torch: their kernels, and what else a spec's layer can do."""
 
+import collections
 import copy
 import pickle
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -84,7 +87,7 @@ def test_qwen3_gets_its_presets_launches_and_tilings(target, tokens):
 
 
 def test_one_trace_serves_every_token_count_even_that_of_the_experts(simulated):
-    runs = []
+    runs = collections.deque()  # which, unlike a list, is not watched
 
     def layer(tokens, residual, router, gate_up, down, k=K):
         runs.append(k)
@@ -96,7 +99,8 @@ def test_one_trace_serves_every_token_count_even_that_of_the_experts(simulated):
         expected = residual + qwen3(x, **given, k=k)
         torch.testing.assert_close(op(x, residual, **given, k=k), expected)
         assert len(runs) == 2 or k == 1 or count == E  # there, a weight's shape begins as the tokens' does
-        runs[2:] = []
+        while len(runs) > 2:
+            runs.pop()
 
 
 def test_a_module_shares_everything_with_its_original(simulated):
@@ -123,12 +127,39 @@ def test_a_module_shares_everything_with_its_original(simulated):
     assert fast.bfloat16()(x.bfloat16()).dtype == block.down.dtype == torch.bfloat16
 
 
-def test_a_function_follows_its_closure(simulated):
-    factor, x = 2.0, torch.randn(3, H)
-    op = simulated.compile(lambda x: x * factor)
-    assert torch.equal(op(x), x * 2)
+SLOPE = 2.0
+
+
+def sloped(x):
+    return x * SLOPE
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "torch.compile"])
+def test_a_changed_python_value_is_followed(simulated, monkeypatch, compiled):
+    class Config:
+        scale = 2.0
+
+    factor, config, table, x = 2.0, SimpleNamespace(inner=Config()), {"shift": [1.0]}, torch.randn(3, H)
+
+    def layer(x):
+        return sloped(x) * factor * config.inner.scale + table["shift"][0]
+
+    op = simulated.compile(layer)
+    torch._dynamo.reset()
+    run = torch.compile(lambda x: op(x), fullgraph=True, backend="eager") if compiled else op
+    torch.testing.assert_close(run(x), layer(x))
     factor = 3.0
-    assert torch.equal(op(x), x * 3)
+    changes = [
+        (Config, "scale", 5.0),
+        (config.inner, "scale", 7.0),
+        (sys.modules[__name__], "SLOPE", 11.0),
+        (config, "inner", SimpleNamespace(scale=0.5)),
+    ]
+    for change in (None, *changes):
+        change and monkeypatch.setattr(*change)
+        torch.testing.assert_close(run(x), layer(x))
+    table["shift"][0] = 13.0
+    torch.testing.assert_close(run(x), layer(x))
 
 
 def test_a_module_that_does_more_than_compute_is_refused(simulated):
@@ -221,7 +252,12 @@ def test_torch_compile_and_export(simulated, kind):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert counter.frame_count <= 2
     if kind == "module":
-        for name, owner, value in (("k", block, 1), ("eps", block.norm, 4.0), ("eps", block.norm, 9.0)):
+        for name, owner, value in (
+            ("k", block, 1),
+            ("eps", block.norm, 4.0),
+            ("eps", block.norm, 9.0),
+            ("norm", block, nn.Tanh()),
+        ):
             setattr(owner, name, value)
             torch.testing.assert_close(compiled(x), block(x) * 2)
         program = torch.export.export(simulated.compile(block).eval(), (x,)).module()
