@@ -160,7 +160,7 @@ class _Snapshot:
         for module, part in zip(modules, parts, strict=False):
             attributes += [(part.kind if name == "forward" else type(module), name) for name, _ in part.members]
             attributes += [(vars(module).get("config"), name) for name, _ in part.configured]
-            if hasattr(part.kind, internals.GATE):
+            if "has_gate" in vars(module):  # it is on the experts interface
                 entries.append((vars(module.config), internals.SELECTED))
             entries += [(module._parameters, name) for name in part.unset]
             if module is not root:
@@ -237,7 +237,7 @@ class Watch:
             if difference := _difference(module, part):
                 return Finding(f"the {difference} of `{part.path or 'self'}` has changed"), modules
             modules.append(module)
-            if hasattr(part.kind, internals.GATE):
+            if "has_gate" in module.__dict__:
                 dispatches = _is_foreign_implementation(internals.selected(module.config))
             if not part.path:
                 continue
