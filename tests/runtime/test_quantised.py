@@ -72,7 +72,7 @@ def test_weight_only_keeps_each_dtypes_contract(simulated, kind, dtype):
         assert_exact(op, simulated.inputs(op, 3, dtype))
 
 
-@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "int4", "nvfp4", "int4_zp"])
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "int4", "nvfp4", "int4_zp", "fp8_tensor"])
 def test_gradients_reach_the_input_and_the_router(machine, kind):
     sampled(machine, kind, "tile")
     op = machine.compile(KINDS[kind].replace(activations="model"))
@@ -233,6 +233,12 @@ def test_each_four_bit_format_compiles_cleanly(weights, tokens):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_formats_train_without_spills(name):
     assert not [kernel for kernel, facts in audited(name, 4096, backward=True).items() if facts["spills"]]
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")
+@pytest.mark.parametrize("weights", ["fp8_tensor", "nvfp4", "int4_128_zp"])
+def test_a_third_tensor_or_a_single_scale_trains_without_spills(weights):
+    assert not any(facts["spills"] for facts in audited("qwen3-30b", 4096, backward=True, weights=weights).values())
 
 
 @pytest.mark.gpu

@@ -39,6 +39,9 @@ def matrix_product(body: Expr, lane: Lane, step: Var | None, mask: Expr, swap: b
         )
         after = [scale for scale in row_scales + scales if step not in scale.free]
         fp8 = _narrow(rows).dtype == _narrow(codes).dtype == F8
+        if isinstance(load := _narrow(codes), Load) and lane not in load.index[-1].free and not fp8:
+            # A gradient adds the products of `g`'s and `u`'s weights, which share an accumulator only if unscaled.
+            after = [scale for scale in after if scale not in scales]
         # Scaling each step's sum needs a second accumulator, which only FP8's short sums make worth while.
         each = [scale for scale in row_scales + scales * fp8 if scale not in after]
         weight = _product([codes, *(scale for scale in scales if scale not in each + after)])
