@@ -65,7 +65,7 @@ def compile(
     from moec.runtime.definition import Definition
     from moec.runtime.entry import full_backward
     from moec.runtime.layout import usual_layouts
-    from moec.scheduling.model import predicted_us
+    from moec.scheduling.predict import launch_times
     from moec.scheduling.shape import bucket
 
     definition = Definition(common.load_layer(spec, layer, weights, activations, dtype), backend=backend)
@@ -90,7 +90,10 @@ def compile(
     layouts = usual_layouts(definition.graph(entry), model, vocabulary)
     plan = definition.plan(entry, layouts, chosen, most, observe=observe)
     reports = plan.executable.report(min(tokens, most))
-    times = [predicted_us(problems, plan.schedule, chosen, min(tokens, most)) for problems in plan.problems]
+    times: list[Any] = [None] * len(reports)  # a CPU's model only ranks
+    if chosen.device != "cpu":
+        audits = [report.facts for report in reports]
+        times = [round(us, 2) for us in launch_times(plan.problems, plan.schedule, chosen, min(tokens, most), audits)]
     result: dict[str, Any] = {
         "spec": spec,
         "target": chosen.name,
@@ -101,7 +104,7 @@ def compile(
         "backward": backward,
         "bucket": most,
         "schedule": {"origin": plan.origin, **plan.schedule.to_dict()},
-        "predicted_us": None if None in times else round(sum(filter(None, times)), 2),
+        "predicted_us": None if None in times else round(sum(times), 2),
         "kernels": [
             {
                 "name": report.name,

@@ -1,4 +1,8 @@
-"""A GPU's search space: the structures and Triton tilings that are legal for a layer, ranked by `gpu_cost`."""
+"""A GPU's search space: the structures and Triton tilings that are legal for a layer, ranked by `gpu_cost`.
+
+The best few lie within the model's error of each other, and differ in ways that no measured kernel does. A refit would
+reorder them by chance, so they are ranked with the prior constants. A test holds that order to the fitted ones.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,10 @@ from moec.ir.dtype import DType
 from moec.ir.problem import Kind, Problem
 from moec.ir.schedule import Schedule, Tiling, TritonTiling, power_of_two
 from moec.ir.target import Target
+from moec.ir.warps import MATRIX_ROWS
 from moec.passes.fusion.groups import LOW_RANK
-from moec.scheduling.gpu_cost import NEVER, seconds
+from moec.scheduling.gpu_constants import PRIOR
+from moec.scheduling.gpu_cost import NEVER, cost
 from moec.scheduling.job import Job, Structure, Work
 
 MOST_UNSORTED = 32  # tokens
@@ -51,12 +57,6 @@ def tilings(problem: Problem, schedule: Schedule, target: Target, tokens: int) -
     return [tiling for _, tiling in _ranked(Job(problem, target, tokens), Structure.of(schedule).seen_by(problem.kind))]
 
 
-def predicted_seconds(problem: Problem, schedule: Schedule, target: Target, tokens: int) -> float:
-    """What the problem adds to a layer's time, with its share of the launches."""
-    tiling = schedule.tiling(problem).through(TritonTiling)
-    return seconds(Job(problem, target, tokens), Structure.of(schedule), tiling)
-
-
 def _structures(work: Work, tokens: int) -> Iterator[Structure]:
     routing = work.routing
     slots = tokens * routing.top_k
@@ -83,7 +83,8 @@ def _heights(load: float, dtype: DType) -> list[tuple[str, int]]:
 @lru_cache(4096)
 def _ranked(job: Job, structure: Structure) -> list[tuple[float, TritonTiling]]:
     space = dict.fromkeys(_within(job.target, one) for one in _SPACES[job.problem.kind](job, structure))
-    timed = [(seconds(job, structure, tiling), tiling) for tiling in space]
+    prior = replace(job, constants=PRIOR)
+    timed = [(cost(prior, structure, tiling), tiling) for tiling in space]
     return sorted((pair for pair in timed if pair[0] < NEVER), key=lambda pair: pair[0])
 
 
@@ -205,6 +206,8 @@ def _packed(job: Job, rows: int, group: int, slices: int) -> Tilings:
     """Weights pass through registers on their way to the matrix units, or else each step's sum does."""
     problem, main = job.problem, job.main
     sides, run, scaled = main.accumulators, main.fp8_depth, any(one.fp8_depth for one in problem.products)
+    if run and sides == 1 and not problem.quantises and job.target.matrix == "wgmma":
+        rows = min(rows, MATRIX_ROWS)  # warpgroups of one block wait for each other at every step's scaling
     widths = [run] if run and problem.quantises else _sizes(64, 128 if scaled or slices > 1 else 256, main.cols)
     steps = [run] if run else _sizes(64, 256 if rows < 64 else 64, main.depth)
     for cols, step, warps, stages, resident in product(widths, steps, (4, 8), (3, 4, 6), (0, 1, 2)):

@@ -10,6 +10,7 @@ from moec.ir.dtype import DType
 from moec.ir.problem import GROUPED_KINDS, ROUTING_KINDS, Kind, Problem, Product, Routing
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
+from moec.scheduling.gpu_constants import FITTED, Constants
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,23 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Counts:
+    """What the audit found in a launch's binary. Each takes the place of a figure that the model would work out."""
+
+    blocks_per_sm: int
+    instructions_per_weight: float | None
+
+
+@dataclass(frozen=True)
 class Job:
     """One problem at one token count."""
 
     problem: Problem
     target: Target
     tokens: int
+    even: bool = False  # slots are dealt to the experts in turn, and not drawn at random
+    counts: Counts | None = None
+    constants: Constants = FITTED
 
     @property
     def routing(self) -> Routing:
@@ -64,6 +76,12 @@ class Job:
         """The rows that each of the main product's matrices multiplies, on average."""
         return self.slots / self.routing.choices if self.main.grouped else self.tokens
 
+    @property
+    def experts_hit(self) -> float:
+        if self.even:
+            return self.routing.experts * min(1, self.slots / self.routing.choices)
+        return self.routing.experts_hit(self.tokens)
+
     @cached_property
     def shares(self) -> tuple[float, float]:
         """The grouped products and the dense ones, each in units of the main product's size."""
@@ -75,7 +93,11 @@ class Job:
     def row_tiles(self, height: int) -> float:
         """How many tiles of the main product's width and depth the launch has, on average."""
         grouped, dense = self.shares
-        return grouped * _routed_tiles(self.routing, self.tokens, height) + dense * math.ceil(self.tokens / height)
+        if self.even:
+            routed = self.experts_hit * math.ceil(self.slots / self.routing.choices / height)
+        else:
+            routed = _routed_tiles(self.routing, self.tokens, height)
+        return grouped * routed + dense * math.ceil(self.tokens / height)
 
 
 @lru_cache(256)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Protocol
 
 from moec.ir.problem import Problem
 from moec.ir.schedule import Schedule, Tiling
 from moec.ir.target import Target
 from moec.scheduling import cpu, gpu_space
-from moec.scheduling.gpu_cost import NEVER
 from moec.scheduling.job import Work
 
 
@@ -25,11 +23,3 @@ class Model(Protocol):
 
 def model_of(target: Target) -> Model:
     return cpu if target.device == "cpu" else gpu_space
-
-
-def predicted_us(problems: Iterable[Problem], schedule: Schedule, target: Target, tokens: int) -> float | None:
-    """A launch's time on a GPU. None for a CPU, whose model only ranks, and for a tiling that it would rule out."""
-    if target.device == "cpu":
-        return None
-    seconds = sum(gpu_space.predicted_seconds(problem, schedule, target, tokens) for problem in problems)
-    return None if seconds == NEVER else round(seconds * 1e6, 2)

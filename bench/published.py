@@ -1,0 +1,43 @@
+"""The times that NVIDIA has published for vLLM, SGLang and TensorRT-LLM. docs/cost-model.md gives the file's format."""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+
+    def __str__(self):
+        return "×".join(map(str, self))
+
+
+class Cell(NamedTuple):
+    gpu: str
+    weights: str
+    sizes: Sizes
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A graph replay from logits to output, with even routing."""
+
+    cell: Cell
+    engine: str
+    kernel: str
+    us: float
+    floor_us: float
+
+
+def read(path: Path) -> list[Measurement]:
+    def measurement(row):
+        cell = Cell(row["gpu"], row["weights"], Sizes(*(int(row[name]) for name in Sizes._fields)), int(row["tokens"]))
+        return Measurement(cell, row["engine"], row["kernel"], float(row["us"]), float(row["floor_us"]))
+
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [measurement(row) for row in csv.DictReader(file)]
