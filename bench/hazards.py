@@ -1,20 +1,26 @@
 """Holds every preset's Hopper kernels, in every format, to the rules of docs/gpu-checks.md. It needs no GPU.
 
-    python -m bench.hazards [--presets NAME ...] [--formats NAME ...] [--tokens N ...]
+    python -m bench.hazards [--presets NAME ...] [--formats NAME ...] [--tokens N ...] [--operands-only]
 
 It uses whichever Triton is first on the path. Only a kernel with a product can have a wgmma, so only those are built,
 and each distinct source once. The bases of TMA loads are read from the launch plans.
+
+--operands-only assembles just the kernels whose PTX has a wgmma with A in registers. No other has an operand to
+overwrite, so this answers for that one rule in half the time.
 """
 
 import argparse
 import sys
 from collections import Counter
+from contextlib import suppress
 from itertools import product
 
 from moec.backends.base import compiler_release
 from moec.backends.cuda.build import build
 from moec.backends.cuda.hazards import hazards
 from moec.backends.cuda.launch import TensorMap
+from moec.backends.cuda.triton.build import lower
+from moec.backends.cuda.triton.mend import _REGISTER_WGMMA
 from moec.errors import SpecError, TargetError
 from moec.ir.dtype import BF16
 from moec.ir.formats import FORMATS, activation_group
@@ -35,6 +41,13 @@ def spec_of(preset, kind):
     return spec if kind == "published" else spec.quantized(weights, "fp8" if products else "model")
 
 
+def layers(presets, kinds):
+    """Each preset in each kind whose groups divide its sizes."""
+    for kind, preset in product(kinds, presets):
+        with suppress(SpecError):
+            yield preset, kind, spec_of(preset, kind)
+
+
 def executables(spec, tokens):
     """For inference, and for both halves of a training step."""
     definition = Definition(spec)
@@ -50,13 +63,16 @@ def load_bases(launch):
             yield param.name, view.region.offset + view.start * param.dtype.size
 
 
-def faults(launch, seen, counts):
+def faults(launch, seen, counts, operands_only):
     for name, base in load_bases(launch):
         counts["TMA loads"] += 1
         if base < 0:
             yield f"{name} starts {-base} bytes before its storage"
     if "tl.dot(" in launch.source.text and launch.source not in seen:
         seen.add(launch.source)
+        if operands_only and not _REGISTER_WGMMA.search(lower(launch.source)[2]):
+            counts["kernels with no register operand"] += 1
+            return
         counts["kernels built"] += 1
         try:
             yield from map(str, hazards(build(launch.source)))
@@ -69,18 +85,15 @@ def main():
     parser.add_argument("--presets", nargs="+", default=PRESETS, choices=PRESETS)
     parser.add_argument("--formats", nargs="+", default=KINDS, choices=KINDS)
     parser.add_argument("--tokens", nargs="+", default=TOKENS, type=int)
+    parser.add_argument("--operands-only", action="store_true")
     options = parser.parse_args()
     seen, counts = set(), Counter(faults=0)
-    for kind, preset in product(options.formats, options.presets):
-        try:
-            spec_of(preset, kind)
-        except SpecError:  # the format's groups do not divide this layer
-            continue
+    for preset, kind, spec in layers(options.presets, options.formats):
         for tokens in options.tokens:
-            for executable in executables(spec_of(preset, kind), tokens):
+            for executable in executables(spec, tokens):
                 counts["plans"] += 1
                 for launch in executable.launches(tokens)[0]:
-                    for fault in faults(launch, seen, counts):
+                    for fault in faults(launch, seen, counts, options.operands_only):
                         counts["faults"] += 1
                         print(f"FAULT {preset}, {kind}, {tokens} tokens, {launch.source.name}: {fault}")
         print(f"{compiler_release('triton')}, {kind}, {preset}: so far {dict(counts)}", flush=True)

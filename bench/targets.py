@@ -10,7 +10,7 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
-from bench.hazards import KINDS, spec_of
+from bench.hazards import KINDS, layers
 from moec.backends.cuda.audit import SPILL_FREE_STACK, audit
 from moec.backends.cuda.sass import resources
 from moec.backends.cuda.triton.internals import disassembler
@@ -60,8 +60,9 @@ def main():
     parser.add_argument("--backward", action="store_true")
     options = parser.parse_args()
     failed = False
-    for tokens, kind, preset, name in product(options.tokens, options.formats, options.presets, options.targets):
-        found = list(faults(spec_of(preset, kind), load_target(name), tokens, options.backward))
+    cases = product(options.tokens, layers(options.presets, options.formats), options.targets)
+    for tokens, (preset, kind, spec), name in cases:
+        found = list(faults(spec, load_target(name), tokens, options.backward))
         print(f"{name}, {preset}, {kind}, {tokens} tokens: {'; '.join(found) or 'ok'}", flush=True)
         failed |= bool(found)
     return failed

@@ -90,8 +90,8 @@ def _ranked(job: Job, structure: Structure) -> list[tuple[float, TritonTiling]]:
 
 def _within(target: Target, tiling: TritonTiling) -> TritonTiling:
     """The nearest tiling that a target takes."""
-    if target.matrix == "mma":
-        # Its operands pass through registers, which leaves none for a persistent loop, or for a wide tile on few warps.
+    if target.matrix != "wgmma":
+        # On the other tensor cores, a persistent loop or a wide tile on few warps is apt to spill.
         warps = max(tiling.warps, 8) if tiling.rows * tiling.cols >= 64 * 128 else tiling.warps
         tiling = replace(tiling, warps=warps, resident=0, flatten=False)
     return replace(tiling, box_store=False) if tiling.box_store and not target.tma else tiling
