@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from moec.errors import InputError
@@ -48,10 +48,13 @@ def split_entry(entry: str) -> tuple[str, int | None, int | None]:
     return found[1], int(found[2]) if found[2] else None, int(found[3]) if found[3] else None
 
 
-def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) -> Graph:
-    """The graph of one of `ENTRIES`. `given` holds those of the `OPTIONAL` inputs that the caller passes."""
+def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = (), ranks: Sequence[int] = (0, 0)) -> Graph:
+    """The graph of one of `ENTRIES`. `given` holds those of the `OPTIONAL` inputs that the caller passes.
+
+    `ranks` are those of LoRA on the experts' first products and on their down product; 0 is none.
+    """
     entry, slots, held = split_entry(entry)
-    layer = _Layer(spec, slots or spec.top_k, held)
+    layer = _Layer(spec, slots or spec.top_k, held, ranks)
     values: dict[str, Op] = {}
     if entry == "experts":
         ids: Op = tensor("ids", TOKEN, layer.slot, element=Element.index)
@@ -73,8 +76,8 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) 
 
 
 class _Layer:
-    def __init__(self, spec: LayerSpec, slots: int, held: int | None) -> None:
-        self.spec, self.held = spec, held
+    def __init__(self, spec: LayerSpec, slots: int, held: int | None, ranks: Sequence[int]) -> None:
+        self.spec, self.held, self.ranks = spec, held, ranks
         self.hidden, self.slot = Dim("hidden", spec.hidden), Dim("slot", slots)
         self.x = tensor("x", TOKEN, self.hidden)
 
@@ -170,9 +173,18 @@ class _Layer:
             order = g.Sort((ids,), spec.experts, name="order")
         on_input = gates if spec.weight_on == "input" else None
 
-        def project(rows: Op, name: str, out: Dim, scale: Op | None = None) -> Op:
+        def low_rank(rows: Op, name: str, size: int) -> Op | None:
+            if not size:
+                return None
+            factor = tensor(f"{name}_lora_a", expert, Dim(f"{name}_rank", size), rows.dims[1])
+            return _rounded(g.GroupedGemm((rows, factor, order), name=f"{name}_low_out"), f"{name}_low")
+
+        def project(rows: Op, name: str, out: Dim, low: Op | None, scale: Op | None = None) -> Op:
             weight = _weight(name, spec.weights, expert, out, rows.dims[1])
             value: Op = g.GroupedGemm((rows, weight, order), name=f"{name}_out")
+            if low is not None:
+                update = g.GroupedGemm((low, tensor(f"{name}_lora_b", expert, out, low.dims[1]), order))
+                value = elementwise(Expr.__add__, value, update, name=f"{name}_adapted")
             if scale is not None:
                 # The product is linear in its rows, so a gate on the input is applied after it, in fp32.
                 value = elementwise(Expr.__mul__, value, scale, name=f"{name}_scaled")
@@ -183,8 +195,10 @@ class _Layer:
 
         rows = g.Permute((self.operand(x, spec.weights), order), name="rows")
         scale = g.Permute((on_input, order), name="row_gates") if on_input else None
-        halves = [project(rows, name, inner, scale) for name in (["gate", "up"] if spec.gated else ["up"])]
-        out = _rounded(project(self.activate(spec.activation_expr, halves, "act", spec.weights), "down", hidden), "out")
+        low = low_rank(rows, "gate_up" if spec.gated else "up", self.ranks[0])
+        halves = [project(rows, name, inner, low, scale) for name in (["gate", "up"] if spec.gated else ["up"])]
+        act = self.activate(spec.activation_expr, halves, "act", spec.weights)
+        out = _rounded(project(act, "down", hidden, low_rank(act, "down", self.ranks[1])), "out")
         parts: list[Op] = [g.Combine((out, order) if on_input or not gates else (out, order, gates), name="routed")]
         if spec.identity_experts and gates:
             kept = elementwise(lambda gate, e: where((e >= spec.experts) & (e < spec.choices), gate, 0.0), gates, ids)

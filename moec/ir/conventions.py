@@ -11,6 +11,7 @@ from moec.ir.formats import SUFFIXES
 
 # A keyword that supplies two inputs at once, the first one's rows first, and the dimension that they share.
 STACKED = {
+    "gate_up_lora_b": ("gate_lora_b", "up_lora_b", 1),
     "gate_up_bias": ("gate_bias", "up_bias", 1),
     **{f"gate_up{end}": (f"gate{end}", f"up{end}", 1) for end in ("", *SUFFIXES)},
     **{f"shared_gate_up{end}": (f"shared_gate_proj{end}", f"shared_up{end}", 0) for end in ("", *SUFFIXES)},

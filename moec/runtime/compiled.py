@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,9 +22,10 @@ from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
 from moec.ir.verify import verify
 from moec.runtime import ops
-from moec.runtime.definition import Definition
+from moec.runtime.definition import Definition, decode
 from moec.spec import LayerSpec
 
+MAX_RANK = 1024
 # Autocast leaves these and all scales as they are: the kernels read them in fp32, and no matrix unit does.
 _NEVER_CAST = frozenset(("selection_bias", "router_bias", "router_logits", "gates", "residual"))
 
@@ -72,6 +75,17 @@ class CompiledLayer:
         """Each expert on its own rows, which come sorted: `counts[e]` for expert e. Any rows after those give zeros."""
         return self._run("grouped", {"x": rows, "counts": counts, **tensors})[0]
 
+    def with_lora(self, first: int, down: int) -> CompiledLayer:
+        """The same layer with LoRA of these ranks on each expert's first products and on its down product; 0 is none.
+
+        Each adapted weight W [E, out, in] is taken as W + B @ A, given `NAME_lora_a` and `NAME_lora_b`.
+        """
+        if not isinstance(self.definition.layer, LayerSpec):
+            raise InputError("with_lora needs an op compiled from a LayerSpec; write a graph's LoRA in the graph")
+        if not all(type(rank) is int and 0 <= rank <= MAX_RANK for rank in (first, down)):
+            raise InputError(f"LoRA's ranks are {first!r} and {down!r}, and must be whole numbers from 0 to {MAX_RANK}")
+        return _with_ranks(self._text, first, down)
+
     def _run(self, entry: str, given: dict[str, Any]) -> list[Tensor]:
         return ops.apply(*self.arguments(entry, given), self._training, self._results[entry])
 
@@ -116,6 +130,11 @@ class CompiledLayer:
 
     def __repr__(self) -> str:
         return f"CompiledLayer({self._text})"
+
+
+@lru_cache(256)
+def _with_ranks(definition: str, *ranks: int) -> CompiledLayer:
+    return CompiledLayer(replace(decode(definition), ranks=ranks))
 
 
 def _not_multiplied(graph: Graph) -> frozenset[str]:

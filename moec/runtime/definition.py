@@ -58,6 +58,7 @@ class Definition:
     batch_invariant: bool = False
     bundle: Sequence[str] = ()  # the digest and the folder of a bundle, if the op may run no other kernels
     strided: bool = False  # tensors with a row for each token keep one stride, so kernels may be built for it
+    ranks: Sequence[int] = (0, 0)  # of LoRA on a spec's first products, and on its down product
 
     def encode(self) -> str:
         """All of it as text. The torch op takes this, so a traced program means the same in any process."""
@@ -69,7 +70,7 @@ class Definition:
             defaults = LayerSpec.__dataclass_fields__
             layer = {key: value for key, value in self.layer.to_dict().items() if value != defaults[key].default}
         schedule = self.schedule and self.schedule.to_dict()
-        options = [self.recompute, self.batch_invariant, self.bundle, self.strided]
+        options = [self.recompute, self.batch_invariant, self.bundle, self.strided, *[self.ranks] * any(self.ranks)]
         return json.dumps([layer, self.target, self.backend, self.simulate, schedule, *options], separators=(",", ":"))
 
     def graph(self, entry: str = "forward", given: Collection[str] | None = None, *, fp8: bool = True) -> Graph:
@@ -80,8 +81,9 @@ class Definition:
         parsed = Entry.parse(entry)
         if isinstance(self.layer, LayerSpec):
             scales = frozenset(name for name in (self.layer.scales if given is None else given) if name in _SCALES)
-            spec = _as_called(self.layer, scales, fp8)
-            return phase_graph(_built(spec, parsed.name, frozenset(given or ()) & OPTIONAL), parsed)
+            # A low-rank product needs its input unquantised, so an adapted layer runs weight-only.
+            spec = _as_called(self.layer, scales, fp8 and not any(self.ranks))
+            return phase_graph(_built(spec, parsed.name, frozenset(given or ()) & OPTIONAL, tuple(self.ranks)), parsed)
         if parsed.name == "forward_with_ids":
             return phase_graph(with_ids(self.layer), parsed)
         if parsed.name != "forward":

@@ -262,16 +262,10 @@ def test_lora_on_attention_trains_through_packed_experts(models):
     assert_packed(models[0])
 
 
-def test_lora_on_packed_experts_is_refused_by_name(models):
-    model, plain = models
-    lora, message = (
-        peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"]),
-        "LoRA.*Qwen3MoeExperts.*fp8",
-    )
-    with pytest.raises(SpecError, match=message):
-        peft.get_peft_model(model, copy.deepcopy(lora))
-    with pytest.raises(SpecError, match=message):
-        moec.quantize(peft.get_peft_model(plain, lora), "fp8")
+def test_packing_under_an_adapter_is_refused_by_name(models):
+    lora = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(SpecError, match=r"LoRA.*Qwen3MoeExperts.*fp8"):
+        moec.quantize(peft.get_peft_model(models[1], lora), "fp8")
 
 
 def test_patch_goes_by_the_tensors_whatever_the_config_says():

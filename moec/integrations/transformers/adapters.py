@@ -18,8 +18,8 @@ def is_adapter(module: nn.Module) -> bool:
 
 def refusal(experts: nn.Module, weights: str) -> SpecError:
     return SpecError(
-        f"LoRA cannot adapt the weights of {type(experts).__name__} while they are packed as {weights}: "
-        "adapt other modules, such as attention's, or keep the experts unquantised"
+        f"this LoRA cannot adapt the weights of {type(experts).__name__} while they are packed as {weights}: "
+        "use moec.from_pretrained or moec.quantize first, and then get_peft_model of a recent PEFT"
     )
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError, SpecError
-from moec.integrations.transformers import adapters, internals, replica
+from moec.integrations.transformers import adapters, internals, lora, replica
 from moec.integrations.transformers.classes import Extension, own_class
 from moec.integrations.transformers.experts import (
     Call,
@@ -108,9 +109,15 @@ def _weights(parts: list[Any], binding: BlockBinding) -> dict[str, Tensor]:
 
 
 @torch.compiler.disable
-def _adapted_weights(parts: list[Any], binding: BlockBinding, found: list[nn.Module]) -> dict[str, Tensor]:
-    with adapters.applied(found):
-        return _weights(parts, binding)
+def _adapted(parts: list[Any], binding: BlockBinding, found: list[Any]) -> tuple[CompiledLayer, dict[str, Tensor]]:
+    """The experts' adapters reach the op as factors. Any others, such as the router's, are added to their weights."""
+    experts = parts[next(at for keyword, at, _ in binding.tensors if keyword == "down")]
+    # PEFT keeps the factors of transformers' own FP8 experts in FP8.
+    readable = hasattr(experts, "moec_packing") or not binding.weights.packing
+    factored = [one for one in found if readable and one.get_base_layer() is experts and lora.can_factor(one)]
+    with adapters.applied([one for one in found if one not in factored]):
+        tensors = _weights(parts, binding)
+    return lora.adapted(binding.op, tensors, factored, binding.weights)
 
 
 class PatchedBlock(Extension):
@@ -141,14 +148,14 @@ class PatchedBlock(Extension):
         token_ids = input_ids if binding.spec.select == "hash" else None
         adapted: Any = [] if finding.adapted else None
         parts = _parts(self, binding, adapted)
-        tensors = _adapted_weights(parts, binding, adapted) if adapted else _weights(parts, binding)
-        run = self._counting if trains else binding.op
+        op, tensors = _adapted(parts, binding, adapted) if adapted else (binding.op, _weights(parts, binding))
+        run = partial(self._counting, op) if trains else op
         offloaded = False
         for tensor in tensors.values():
             offloaded = offloaded or tensor.is_meta
         try:
             if offloaded and not x.is_meta:
-                y = _run_offloaded(run, parts, binding, x, token_ids)
+                y = _run_offloaded(run, parts, binding, x, token_ids, tensors)
             else:
                 y = run(x, token_ids=token_ids, **tensors)
         except InputError:  # the op checks every shape anyway, so the watch need not
@@ -167,8 +174,8 @@ class PatchedBlock(Extension):
         """Whether anything may see the block's second result. Decoder layers discard it."""
         return bool(self._forward_hooks) or forward_replaced(self)
 
-    def _counting(self, x: Tensor, **tensors: Any) -> Tensor:
-        y, ids = self._moec.op.with_routing(x, **tensors)
+    def _counting(self, op: CompiledLayer, x: Tensor, **tensors: Any) -> Tensor:
+        y, ids = op.with_routing(x, **tensors)
         self.moec_tally.add_routing(ids)
         return y
 
@@ -192,7 +199,12 @@ class PatchedBlock(Extension):
 
 @torch.compiler.disable
 def _run_offloaded(
-    run: Callable[..., Tensor], parts: list[Any], binding: BlockBinding, x: Tensor, token_ids: Tensor | None
+    run: Callable[..., Tensor],
+    parts: list[Any],
+    binding: BlockBinding,
+    x: Tensor,
+    token_ids: Tensor | None,
+    tensors: dict[str, Tensor],
 ) -> Tensor:
     """accelerate loads a module's weights when the module is called, and the op calls none of the parts."""
     from accelerate.utils import align_module_device
@@ -200,4 +212,4 @@ def _run_offloaded(
     with ExitStack() as stack:
         for part in parts[1:]:
             stack.enter_context(align_module_device(part))
-        return run(x, token_ids=token_ids, **_weights(parts, binding))
+        return run(x, token_ids=token_ids, **tensors | _weights(parts, binding))

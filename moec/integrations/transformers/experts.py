@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError, SpecError
-from moec.integrations.transformers import adapters, internals, replica
+from moec.integrations.transformers import adapters, internals, lora, replica
 from moec.integrations.transformers.activation import trace
 from moec.integrations.transformers.classes import Extension, own_class
 from moec.integrations.transformers.internals import NAME
+from moec.integrations.transformers.lora_wrapper import adopt_new_adapters
 from moec.integrations.transformers.watch import Finding, Watch, forward_replaced, is_stock
 from moec.integrations.transformers.weights import Weights, as_model, stored
 from moec.integrations.transformers.zero import outline
@@ -71,6 +72,7 @@ def bind_experts(module: Any, compiler: Compiler = compile, top_k: int | None = 
             raise SpecError("it is not on transformers' experts interface")
         if getattr(module, "has_post_expert_norm", False):
             raise SpecError("it normalises each expert's output")
+        adopt_new_adapters()
         weights = Weights.of(module, module)
         experts, hidden, intermediate = weights.sizes(module)
         keys: set[str] = set()
@@ -166,16 +168,30 @@ def run_experts(
         if internals.selected(module.config) != NAME:
             part = "the selected experts implementation" if finding.dispatches else "its class's `forward`"
             leave_to_torch(module, binding.weights, f"{part} is not transformers'")
-        return own_class(module).forward(module, hidden_states, top_k_index, top_k_weights)
+        with nullcontext() if internals.selected(module.config) == NAME else _unfactored(module):
+            return own_class(module).forward(module, hidden_states, top_k_index, top_k_weights)
     trains = module.training and training_pass()
     if trains and hasattr(module, "_moec_tally"):
         module._moec_tally.add_routing(top_k_index)
     if (finding.hooked or finding.recorded) and (reason := needs_own_code(finding, trains)):
         leave_to_torch(module, binding.weights, reason)
-        return internals.eager_forward(own_class(module))(module, hidden_states, top_k_index, top_k_weights)
+        with _unfactored(module):
+            return internals.eager_forward(own_class(module))(module, hidden_states, top_k_index, top_k_weights)
     if binding.noisy and in_training(module):
         raise SpecError(f"moec cannot run {type(module).__name__} in training mode, where it adds noise or dropout")
-    return binding.op.experts(hidden_states, top_k_index, top_k_weights, **_weights(module, binding))
+    op, tensors = binding.op, _weights(module, binding)
+    if isinstance(module, SelectedExperts) and module.moec_adapters:
+        op, tensors = lora.adapted(op, tensors, module.moec_adapters, binding.weights)
+    return op.experts(hidden_states, top_k_index, top_k_weights, **tensors)
+
+
+@contextmanager
+def _unfactored(module: Any) -> Iterator[None]:
+    """Within this, adapters that were left to the op are in the weights, as the module's own code needs them."""
+    with ExitStack() as stack:
+        for adapter in getattr(module, "moec_adapters", ()):
+            stack.enter_context(own_class(adapter)._activate_lora(adapter, adapter.active_adapters))
+        yield
 
 
 def require_own_forward(module: nn.Module) -> None:
@@ -187,6 +203,14 @@ class SelectedExperts(Extension):
     """Experts whose config selects moec. transformers' own `forward` dispatches to `run_experts`."""
 
     _moec: ExpertsBinding
+    moec_adapters: tuple[Any, ...] = ()  # during a call: PEFT's wrappers around it, whose factors the op is to take
+
+    def runs_on_moec(self) -> bool:
+        """Whether a call is sure to reach `run_experts`, and nothing else reads the weights on the way."""
+        reached = isinstance(self, PatchedExperts) or internals.selected(self.config) == NAME
+        hooked = self._forward_pre_hooks or self._forward_hooks or forward_replaced(self)
+        # The module's own code cannot read packed weights, so whatever wraps it has nothing to read.
+        return hasattr(self, "moec_packing") or (reached and not hooked and is_stock(own_class(self).forward))
 
     def moec_call(self, x: Tensor) -> Call:
         """The op, entry point and tensors of a call with this `x`."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from moec.errors import SpecError
-from moec.integrations.transformers import adapters, internals
+from moec.integrations.transformers import internals
 from moec.integrations.transformers.classes import extend
 from moec.integrations.transformers.experts import PatchedExperts, find_experts
+from moec.integrations.transformers.lora_wrapper import adopt_new_adapters
 from moec.integrations.transformers.weights import Packing, Weights
 from moec.ir.formats import weight_of
 from moec.nn.frozen import converted_dtype, keeping_dtypes, packed_tensors
@@ -36,7 +36,7 @@ class PackedExperts(PatchedExperts):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _refuse_adapters()
+        adopt_new_adapters()
 
 
 def stored_spec(experts: nn.Module) -> LayerSpec:
@@ -57,7 +57,7 @@ def hold(experts: Any, packing: Packing, tensors: Mapping[str, Tensor]) -> None:
         experts.register_parameter(parameter_name(keyword), nn.Parameter(tensor, requires_grad=False))
     experts.moec_packing = packing
     extend(experts, PackedExperts, None)
-    _refuse_adapters()
+    adopt_new_adapters()
 
 
 def layer_index(name: str) -> int | None:
@@ -79,14 +79,3 @@ def record(model: Any) -> None:
             module.config.experts_implementation = OWN_METHOD
             internals.save_as_held(module)
             return
-
-
-@cache
-def _refuse_adapters() -> None:
-    """PEFT asks nothing of a module before it wraps it, so this is the first chance to say no."""
-
-    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(child, PackedExperts) and adapters.is_adapter(parent):
-            raise adapters.refusal(child, child.moec_packing.weights)
-
-    nn.modules.module.register_module_module_registration_hook(check)

@@ -23,6 +23,7 @@ from moec.integrations.transformers.experts import (
     require_own_forward,
 )
 from moec.integrations.transformers.interface import follow_config
+from moec.integrations.transformers.lora_wrapper import adopt
 from moec.integrations.transformers.packed import PackedExperts, layer_index
 from moec.integrations.transformers.tallies import start_counting
 from moec.runtime.compiled import compile
@@ -67,6 +68,8 @@ def patch(model: nn.Module, target: str = "auto", backend: str = "auto", simulat
     for _, changes in plans:
         for change in changes:
             extend(*change)
+    for module in model.modules():
+        adopt(module)
     start_counting(model)
     return [report for report, _ in plans]
 

@@ -20,7 +20,7 @@ from torch.nn.modules import module as torch_module
 
 from moec.integrations.transformers import adapters, internals, zero
 from moec.integrations.transformers.classes import Extension, own_class
-from moec.integrations.transformers.entry import NAME
+from moec.integrations.transformers.internals import NAME
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import ONE, ZERO, Const, Expr, Var, const, is_call, rewrite, substitute, terms
 from moec.ir.kernel import Load, Program
-from moec.ir.tile import Dot, Fold, TileKernel, map_program
+from moec.ir.tile import Dot, Fold, Lane, TileKernel, lanes, map_program
 
 
 def chain_dots(program: Program[TileKernel]) -> Program[TileKernel]:
@@ -43,8 +43,16 @@ def _chain(node: Expr) -> Expr | None:
             merged.append(loop)
         else:
             merged[alike] = _in_one_loop(merged[alike], loop)
-    first, *rest = [*merged, *dots, *(term for term in added if term not in loops and term not in dots)]
-    return sum(rest, first)
+    # An accumulator has one way round, which the main product has chosen.
+    main = next((dot for loop in merged for dot in terms(loop.args[0])), None)
+    turned = [dot if main is None or _height(dot) == _height(main) else dot.with_args(dot.args[::-1]) for dot in dots]
+    ordered: list[Expr] = [*merged, *turned, *(term for term in added if term not in loops and term not in dots)]
+    return sum(ordered[1:], ordered[0])
+
+
+def _height(dot: Expr) -> set[Lane]:
+    """The lanes of a product's first operand that its result has too."""
+    return set(lanes(dot.args[0])) & set(lanes(dot))
 
 
 def is_product_sum(value: Expr) -> bool:
