@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import moec
-from moec.backends.cpu.forms import chosen_form
+from moec.backends.cpu.instruction_sets import chosen_isa
 from moec.benchmark import peers
 from moec.benchmark.measure import Benchmark
-from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
+from moec.benchmark.peers.base import Arguments, Bound, Setting, Side, Unsupported
 from moec.benchmark.result import Rates, Result, Row
 from moec.ir.formats import FORMATS
 from moec.runtime.check import compare
@@ -47,7 +47,7 @@ def onednn(setting: Setting) -> Side:
     def linear(rows: Tensor, weight: Tensor) -> Tensor:
         return ops._linear_pointwise(rows, weight, None, "none", [], "")
 
-    def bind(call: Call) -> Bound:
+    def bind(call: Arguments) -> Bound:
         x, gate_up, down = call["x"], prepack(call["gate_up"]), prepack(call["down"])
 
         def route() -> tuple[Tensor, Tensor]:
@@ -149,7 +149,7 @@ def main() -> None:
 
     torch.set_num_threads(args.threads)
     if args.weights:
-        print(f"Form {chosen_form().name}, {args.threads} threads. Median milliseconds, measured.\n")
+        print(f"Instruction set {chosen_isa().name}, {args.threads} threads. Median milliseconds, measured.\n")
         print(header(["Layer", "dtype", "T", "Unpacked", *args.weights]))
         for layer, dtype in itertools.product(args.layers, args.dtypes):
             for cells in formats(spec_of(layer), args.weights, getattr(torch, dtype), args.tokens, args.seconds):
@@ -157,7 +157,9 @@ def main() -> None:
         return
     rivals = [*peers.select(args.peers), peers.Peer("oneDNN", "layer", "torch", onednn)]
     rates = best_rates()
-    print(f"Form {chosen_form().name}. Measured: {rates.bandwidth / 1e9:.1f} GB/s, {rates.flops / 1e9:.0f} GFLOP/s.")
+    print(
+        f"{chosen_isa().name}. Measured: {rates.bandwidth / 1e9:.1f} GB/s, {rates.flops / 1e9:.0f} GFLOP/s."
+    )
     print("Median milliseconds, measured. The floor is predicted from those two rates.\n")
     sides = [peer.name.removeprefix("transformers-") for peer in rivals]
     heads = ["Layer", "dtype", "T", "moec", *sides, "Floor", "moec's spread", "Over transformers' best"]

@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
-from moec.backends.cpu import forms
+from moec.backends.cpu import instruction_sets
 from moec.ir.schedule import FAMILIES
 from moec.runtime.call import forget
 from tests.support import ROOT
@@ -69,11 +69,11 @@ def family(request):
 
 
 @pytest.fixture
-def use_form(monkeypatch):
-    """Makes the CPU back end build in the form that it is given."""
+def use_isa(monkeypatch):
+    """Makes the CPU back end build for the instruction set that it is given."""
 
     def use(form):
-        monkeypatch.setitem(forms.FORMS, form.name, form)
+        monkeypatch.setitem(instruction_sets.INSTRUCTION_SETS, form.name, form)
         monkeypatch.setenv("MOEC_CPU_FORM", form.name)
         forget()
 

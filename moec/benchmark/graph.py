@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from moec.benchmark.measure import Benchmark, Calls
-from moec.benchmark.peers.base import Bound, Call, Setting, Side
+from moec.benchmark.peers.base import Arguments, Bound, Setting, Side
 from moec.benchmark.result import Work
 from moec.ir import graph as g
 from moec.runtime import layout
@@ -21,7 +21,7 @@ class GraphBenchmark(Benchmark):
     """Takes no peers. The graph's first result is the one that is checked and differentiated."""
 
     def _own(self, scope: str, _: Setting) -> Side:
-        def bind(call: Call) -> Bound:
+        def bind(call: Arguments) -> Bound:
             route = (lambda: own_ids(self.op, call)) if self._graph("layer").choice else None
             return Bound(lambda: self.op._run("forward", dict(call))[0], route)
 
@@ -43,7 +43,7 @@ class GraphBenchmark(Benchmark):
         return {"layer": count_work(graph, first, routings, phase == "backward")}
 
 
-def count_work(graph: g.Graph, call: Call, routings: Sequence[Tensor], backward: bool) -> Work:
+def count_work(graph: g.Graph, call: Arguments, routings: Sequence[Tensor], backward: bool) -> Work:
     """As `floors.count_work` does for a spec: the mean over calls like this one, each given by its ids."""
     experts, x = graph.sort.experts if graph.sort else 1, call["x"]
     routed = [ids[(ids >= 0) & (ids < experts)] for ids in routings]

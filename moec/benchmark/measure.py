@@ -21,7 +21,7 @@ from torch import Tensor
 from moec.benchmark import probes, training
 from moec.benchmark.floors import count_work, measure_rates
 from moec.benchmark.peers import Peer
-from moec.benchmark.peers.base import Bound, Call, Setting, Side, Unsupported
+from moec.benchmark.peers.base import Arguments, Bound, Setting, Side, Unsupported
 from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row, Timing, Work
 from moec.benchmark.unpacked import unpacked
 from moec.benchmark.verify import Verifier
@@ -53,10 +53,10 @@ class Entrant:
     """A side that gave the right answer, ready to be timed."""
 
     row: Row
-    calls: Sequence[Call]
+    calls: Sequence[Arguments]
     bound: Mapping[int, Bound]  # by the identity of a call
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: Arguments) -> Tensor:
         return self.bound[id(call)].run()
 
 
@@ -179,7 +179,7 @@ class Benchmark:
             return lambda call: Bound(lambda: op.experts(**call))
         return lambda call: Bound(lambda: op(**call), lambda: self._route(call)[0])
 
-    def _bind(self, peer: Peer, calls: Sequence[Call]) -> list[Bound]:
+    def _bind(self, peer: Peer, calls: Sequence[Arguments]) -> list[Bound]:
         if self.setting.training and not peer.trains:
             raise Unsupported("has no backward pass")
         lacking = self._lacking(peer)
@@ -201,7 +201,7 @@ class Benchmark:
     def _graph(self, scope: str, fp8_products: bool = True) -> Graph:
         return self.op.definition.graph("forward" if scope == "layer" else scope, fp8=fp8_products and self.target.fp8)
 
-    def _route(self, call: Call) -> tuple[Tensor, ...]:
+    def _route(self, call: Arguments) -> tuple[Tensor, ...]:
         return tuple(self.op._run("route", {key: call[key] for key in self.op.definition.graph("route").inputs}))
 
     def _calls(self, tokens: int, routing: str) -> Calls:

@@ -19,7 +19,7 @@ from moec.ir.interpret import interpret
 from moec.nn.load import count_load
 from moec.nn.moe import MoE
 from moec.parallel.group import gather
-from moec.parallel.op import Call, Part, ShardedLayer
+from moec.parallel.op import Part, ShardedCall, ShardedLayer
 from moec.parallel.placement import Placement, plan_placement
 from moec.runtime.check import distance, graph_inputs, tolerances
 from moec.runtime.definition import Definition
@@ -65,7 +65,7 @@ class ParallelBenchmark:
     def measure(self, tokens: int, routing: str) -> Measurement:
         """With the exchange that the layer is set to."""
         inputs = self._inputs(tokens, routing)
-        calls = [Call(self.op, "forward", given) for given in inputs]
+        calls = [ShardedCall(self.op, "forward", given) for given in inputs]
         with torch.no_grad():
             outputs = [call.run()[0] for call in calls]
             found = self._measurement(calls[0], outputs[0], routing)
@@ -104,7 +104,7 @@ class ParallelBenchmark:
             given["x"].requires_grad_(self.train)
         return inputs
 
-    def _measurement(self, call: Call, y: Tensor, routing: str) -> Measurement:
+    def _measurement(self, call: ShardedCall, y: Tensor, routing: str) -> Measurement:
         exchange, placement, rank = call.exchange, self.sharding.placement, dist.get_rank()
         owners = self.op.seating.owners[exchange.seats]
         needed = sum(int((owners == other).any(-1).sum()) for other in range(placement.ranks) if other != rank)
@@ -124,7 +124,7 @@ class ParallelBenchmark:
             imbalance=max(loads) * len(loads) / max(sum(loads), 1),
         )
 
-    def _reference(self, call: Call) -> Tensor:
+    def _reference(self, call: ShardedCall) -> Tensor:
         """In float64, with no exchange: the sum over the ranks of their experts on every rank's first tokens."""
         steps, names, placement = call.program, call.program.names, self.sharding.placement
         tokens, rank = min(len(call.values["x"]), _CHECKED_TOKENS), dist.get_rank()
@@ -161,7 +161,7 @@ class ParallelBenchmark:
             leaves = [tensor for tensor in given.values() if tensor.requires_grad]
             torch.autograd.grad(outputs, leaves, [out.detach() for out in outputs], allow_unused=True)
 
-    def _parts(self, call: Call) -> list[Callable[[], None]]:
+    def _parts(self, call: ShardedCall) -> list[Callable[[], None]]:
         """Each local graph, on the very tensors that it had in the call."""
         found: list[Callable[[], None]] = []
         for part in call.parts():
@@ -176,7 +176,7 @@ class ParallelBenchmark:
         return getattr(self.layer, name).requires_grad if hasattr(self.layer, name) else tensor.is_floating_point()
 
     @torch.no_grad()
-    def _transfers(self, call: Call) -> None:
+    def _transfers(self, call: ShardedCall) -> None:
         """All that is not a local graph: counting, packing, sending and summing. Any rows do for the return."""
         visitors = call.dispatch()()
         rows = call.exchange.back([visitors[0].new_empty(visitors[0].shape)])()

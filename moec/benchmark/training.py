@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moec.benchmark.peers.base import Bound, Call
+from moec.benchmark.peers.base import Arguments, Bound
 
 
 def recording(bound: Bound) -> Bound:
@@ -22,7 +22,7 @@ def backward(bound: Bound) -> Bound:
     return replace(bound, run=lambda: torch.autograd.grad(out, leaves, seed, retain_graph=True)[0])
 
 
-def gradients(out: Tensor, seed: Tensor, call: Call) -> dict[str, Tensor]:
+def gradients(out: Tensor, seed: Tensor, call: Arguments) -> dict[str, Tensor]:
     """By keyword. A weight that the side holds in a layout of its own is left out."""
     leaves = _leaves(out)
     found = zip(leaves, torch.autograd.grad(out, leaves, seed), strict=True)

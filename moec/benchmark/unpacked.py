@@ -7,12 +7,12 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from moec.benchmark.peers.base import Call, Setting
+from moec.benchmark.peers.base import Arguments, Setting
 from moec.checkpoints.packing import packed_formats
 from moec.ir.interpret import dequantize
 
 
-def unpacked(setting: Setting, call: Call, keywords: Collection[str]) -> Call:
+def unpacked(setting: Setting, call: Arguments, keywords: Collection[str]) -> Arguments:
     """The call with these weights dequantised, and without their scales."""
     plain, formats = dict(call), packed_formats(setting.spec)
     for key in call.keys() & keywords:

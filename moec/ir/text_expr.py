@@ -168,7 +168,7 @@ def _atom(node: Expr, args: list[str]) -> str:
             return f"box(@{node.buffer.name}, {view})[{listed}; {spans}]"
         case t.InRange():
             return f"in_range({listed})"
-        case t.Across():
+        case t.LaneReduce():
             return f"across_{node.op}({listed} over {_variable(node.var)})"
         case t.Dot():
             return f"dot({listed} over {_variable(node.var)})"

@@ -56,7 +56,7 @@ class _Binder(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Across(_Binder):
+class LaneReduce(_Binder):
     """`op` over one lane of `args[0]`."""
 
     op: str

@@ -74,7 +74,7 @@ def program(text: str, entry: str, given: frozenset[str], fp8: bool, ranks: int,
     return Program(graph, parts, before, beside, experts, after)
 
 
-class Call:
+class ShardedCall:
     """One call's steps. Every rank takes each of them, with or without tokens."""
 
     exchange: Exchange
@@ -189,7 +189,7 @@ class ShardedLayer(CompiledLayer):
             return super()._run(entry, self.sharding.local(given))
         if entry == "grouped":
             raise InputError("`grouped` takes rows that are already with their experts; use moec.compile's op for it")
-        call = Call(self, entry, given)
+        call = ShardedCall(self, entry, given)
         with torch.autocast(self.sharding.device.type, enabled=False):  # the call has converted its inputs
             return call.run()
 
@@ -214,4 +214,4 @@ class ShardedLayer(CompiledLayer):
         with torch.enable_grad():
             if entry.startswith("route"):
                 return iter([Example(CompiledLayer(self.definition), entry, self.sharding.local(tensors))])
-            return Call(self, entry, tensors).examples()
+            return ShardedCall(self, entry, tensors).examples()

@@ -31,8 +31,8 @@ _CALLS_KEPT = 4096
 _POISON = 0xFF  # NaN in every floating-point type, and -1 in every integer one
 
 Results = list[tuple[tuple[int, ...], torch.dtype]]  # each one's shape and dtype
-Call = Callable[[Sequence[Tensor]], list[Tensor]]
-_calls: dict[tuple[Any, ...], tuple[Call, list[int]]] = {}  # each with its tensors' spans
+Prepared = Callable[[Sequence[Tensor]], list[Tensor]]
+_calls: dict[tuple[Any, ...], tuple[Prepared, list[int]]] = {}  # each with its tensors' spans
 
 
 def run(definition: str, signature: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -214,7 +214,7 @@ def building(backend: str, target: Target) -> Iterator[None]:
         raise
 
 
-def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call:
+def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Prepared:
     entry, *names = signature.split()
     asked, device = decode(definition), tensors[0].device
     results, graph = output_types(definition, signature, tensors), asked.graph(entry, names)
@@ -232,7 +232,7 @@ def _prepare(definition: str, signature: str, tensors: Sequence[Tensor]) -> Call
         return lambda tensors: _in_slices(definition, signature, tensors, results, most)
     kind = kind_of(definition, signature, tensors)
 
-    def bound(kernels: Plan | Variant) -> Call:
+    def bound(kernels: Plan | Variant) -> Prepared:
         order = [names.index(keyword) for keyword in kernels.keywords]
         return bind(kernels.executable, order, results, tokens, device, asked.simulate)
 

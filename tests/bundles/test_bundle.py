@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import moec
-from moec.backends.cpu import forms
+from moec.backends.cpu import instruction_sets
 from moec.backends.cpu import program as cpu
 from moec.backends.cuda.program import GpuProgram
 from moec.bundles import bundle, folder, records
@@ -224,7 +224,7 @@ def test_another_machine_is_refused(on_cpu, on_hopper, mock_cuda, monkeypatch):
     with pytest.raises(BundleError, match=r"triton 3.* built it with CUDA 1[23], and this machine's driver .* CUDA 11"):
         moec.load(on_hopper)
     monkeypatch.setattr(cpu, "missing_flags", lambda form: ["fma"])
-    with pytest.raises(BundleError, match=f"cannot run the form {forms.chosen_form().name}: it lacks fma"):
+    with pytest.raises(BundleError, match=f"instruction set {instruction_sets.chosen_isa().name}: it lacks fma"):
         moec.load(on_cpu)
     monkeypatch.setattr(cpu.platform, "machine", lambda: "riscv64")
     with pytest.raises(BundleError, match="this machine is riscv64"):

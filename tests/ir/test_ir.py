@@ -132,10 +132,10 @@ A, B = t.Lane("a", I32, 16, 0), t.Lane("b", I32, 16, 1)
     ("value", "message"),
     [
         (A, "still varies along a"),
-        (t.Across("add", A, (const(1.0),)), "lacks the lane a"),
-        (t.Across("add", A.replace(size=12), (A.replace(size=12),)), "has size 12"),
+        (t.LaneReduce("add", A, (const(1.0),)), "lacks the lane a"),
+        (t.LaneReduce("add", A.replace(size=12), (A.replace(size=12),)), "has size 12"),
         (t.Dot(A, (cast(A, BF16), cast(A, F32))), "mixes bf16 and f32"),
-        (t.Across("add", B, (t.Dot(A, (cast(A + B, F32), cast(A + B, F32))),)), "share just its lane"),
+        (t.LaneReduce("add", B, (t.Dot(A, (cast(A + B, F32), cast(A + B, F32))),)), "share just its lane"),
     ],
 )
 def test_the_tile_verifier_checks_lanes(value, message):

@@ -22,7 +22,7 @@ from moec.scheduling.predict import launch_times
 from moec.spec import LayerSpec
 
 H100 = load_target("h100")
-FORMS = {
+INSTRUCTION_SETS = {
     "bf16": {},
     "fp8": {"weights": "fp8", "activations": "fp8"},
     "int4": {"weights": "int4"},
@@ -31,7 +31,7 @@ FORMS = {
 
 
 def spec_of(form):
-    return LayerSpec.load("qwen3-30b-a3b").replace(**FORMS[form])
+    return LayerSpec.load("qwen3-30b-a3b").replace(**INSTRUCTION_SETS[form])
 
 
 @cache
@@ -46,7 +46,7 @@ def times(plan, tokens, **options):
 
 
 @pytest.mark.parametrize(("tokens", "backward"), [(1, False), (64, False), (16384, False), (16384, True)])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", INSTRUCTION_SETS)
 def test_a_time_lies_between_the_floor_and_a_few_times_that(form, tokens, backward):
     spec, plan = spec_of(form), planned(form, tokens, backward)
     weights = 3 * spec.hidden * spec.intermediate

@@ -16,8 +16,8 @@ def plant():
     def faulty_emit(kernel, *options):
         source, operands = emit(kernel, *options)
         if kernel.name == "combine" and kernel.tiling.rows == PLANTED["wrong"]:
-            assert "total = tl.sum(" in source.text
-            source = replace(source, text=source.text.replace("total = tl.sum(", "total = 1.1 * tl.sum("))
+            assert "slot_sum = tl.sum(" in source.text
+            source = replace(source, text=source.text.replace("slot_sum = tl.sum(", "slot_sum = 1.1 * tl.sum("))
         return source, operands
 
     def faulty_runner(self, *args):

@@ -34,7 +34,7 @@ class AlongColumns(Blocked):
             self.by_row_count(stream, self.reuse, alike=not self.multiplies_pairs())
 
     def multiplies_pairs(self) -> bool:
-        return bool(self.form.pair_dot) and self.left.dtype == self.right.dtype == BF16
+        return bool(self.isa.pair_dot) and self.left.dtype == self.right.dtype == BF16
 
     def columns(self, depth: Value) -> Lines:
         right, depth = self.right, self.first + depth
@@ -94,12 +94,12 @@ class AlongColumns(Blocked):
         with code.loop("step", self.steps) as step:
             self.fill(step, index(0))
         groups = code.let("groups", quotient(right.count + (GROUP * width - 1), GROUP * width))
-        sweeps = code.let("sweeps", quotient(self.left.count + (self.form.rows - 1), self.form.rows))
+        sweeps = code.let("sweeps", quotient(self.left.count + (self.isa.rows - 1), self.isa.rows))
         pace = code.let("pace", tirx.truncdiv(groups * sweeps + (self.size - 1), groups * sweeps))
         with code.loop("columns", groups) as group:
-            for top, height in self.row_groups(self.form.rows):
+            for top, height in self.row_groups(self.isa.rows):
                 # Each micro-kernel fetches its share of the next chunk.
-                fetched = code.let("fetched", (group * sweeps + quotient(top, self.form.rows)) * pace)
+                fetched = code.let("fetched", (group * sweeps + quotient(top, self.isa.rows)) * pace)
                 with code.loop("ahead", tirx.min(pace, self.size - fetched)) as ahead:
                     self.prefetch(self.first + self.size + fetched + ahead)
                 self.sweep(left, top, height, [(group * GROUP + n) * width for n in range(GROUP)])

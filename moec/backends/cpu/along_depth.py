@@ -43,13 +43,13 @@ class AlongDepth(Blocked):
 
     def run(self, depth: int, chunk: int) -> None:
         left, right = self.left, self.right
-        self.paired = bool(self.form.pair_dot) and left.dtype == right.dtype == BF16
+        self.paired = bool(self.isa.pair_dot) and left.dtype == right.dtype == BF16
         # Two bf16 values share a 32-bit lane, and a shift and a mask part them. The left factor is packed to match.
         self.parted = right.dtype == BF16 and not self.paired
         self.span = self.width * (2 if right.dtype == BF16 else 1)
         self.order = sorted(range(self.span), key=lambda at: at % 2 * self.parted)
         self.step = LINE_BYTES // right.dtype.size
-        self.stream_rows = self.form.rows - self.parted  # parting takes registers of its own
+        self.stream_rows = self.isa.rows - self.parted  # parting takes registers of its own
         with self.depth_chunks(depth, chunk):
             self.pack_left()
             self.by_row_count(self.stream, self.reuse, alike=True)
@@ -138,13 +138,13 @@ class AlongDepth(Blocked):
         code = self.code
         with code.loop("columns", self.groups) as group:
             advance = self.reused(self.within([group * GROUP + n for n in range(GROUP)]))
-            for top, height in self.row_groups(self.form.rows):
+            for top, height in self.row_groups(self.isa.rows):
                 for place, sums in self.sweep(top, height, advance):
                     place += group * GROUP
                     code.store(self.out, place, load(self.out, place, GROUP) + sums, GROUP)
 
     def reused(self, columns: list[Value]) -> Advance:
-        starts, right, rows = self.starts(columns), self.right, self.form.rows
+        starts, right, rows = self.starts(columns), self.right, self.isa.rows
         readers: list[Reader] = [partial(self.operands, start) for start in starts]
         readers = self.kept(readers) if self.parted else readers
         sweeps = quotient(self.left.count + (rows - 1), rows)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from moec.backends.cpu.forms import Form
+from moec.backends.cpu.instruction_sets import InstructionSet
 from moec.backends.tirx.code import Code, Memory, Value, index, load, round_up
 from moec.backends.tirx.scalars import multiply_add
 from moec.ir.dtype import DType
@@ -44,9 +44,9 @@ class Right(Factor):
     spacing: int  # between columns
 
 
-def padded_columns(columns: int, form: Form) -> int:
+def padded_columns(columns: int, isa: InstructionSet) -> int:
     """The row length that a result needs, since micro-kernels write whole groups."""
-    return round_up(columns, GROUP * form.width)
+    return round_up(columns, GROUP * isa.width)
 
 
 def quotient(size: Value, divisor: int) -> Value:
@@ -56,10 +56,10 @@ def quotient(size: Value, divisor: int) -> Value:
 class Blocked:
     few_rows: int  # up to this many, reading the right factor costs more than the arithmetic
 
-    def __init__(self, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value) -> None:
-        self.code, self.form, self.left, self.right, self.out, self.at = code, form, left, right, out, at
-        self.width, self.out_row = form.width, padded_columns(right.most, form)
-        self.sums = code.array("sums", f"float32x{self.width}", max(form.rows, GROUP) * GROUP)
+    def __init__(self, code: Code, isa: InstructionSet, left: Left, right: Right, out: Memory, at: Value) -> None:
+        self.code, self.isa, self.left, self.right, self.out, self.at = code, isa, left, right, out, at
+        self.width, self.out_row = isa.width, padded_columns(right.most, isa)
+        self.sums = code.array("sums", f"float32x{self.width}", max(isa.rows, GROUP) * GROUP)
 
     @contextmanager
     def chunks(self, start: int, stop: Value, size: int) -> Iterator[None]:
@@ -72,7 +72,7 @@ class Blocked:
 
     def by_row_count(self, few: Callable[[], None], many: Callable[[], None], alike: bool) -> None:
         """`alike` says that the two give the same bits."""
-        if self.form.invariant and not alike:
+        if self.isa.invariant and not alike:
             many()
             return
         with self.code.when(self.left.count <= self.few_rows):

@@ -15,7 +15,7 @@ from typing import Any
 
 from moec.backends.base import compiler_release
 from moec.backends.cache import cached
-from moec.backends.cpu.forms import Form, host_name
+from moec.backends.cpu.instruction_sets import InstructionSet, host_name
 from moec.ir.dtype import U8
 from moec.ir.expr import Expr, Var, walk
 from moec.ir.formats import FORMATS
@@ -31,13 +31,13 @@ class Unit:
     name: str = field(compare=False)
     kernel: TileKernel = field(compare=False, repr=False)
     buffers: tuple[Buffer, ...] = field(compare=False, repr=False)
-    form: Form = field(compare=False, repr=False)
+    isa: InstructionSet = field(compare=False, repr=False)
 
     @staticmethod
-    def of(kernel: TileKernel, form: Form) -> Unit:
+    def of(kernel: TileKernel, isa: InstructionSet) -> Unit:
         buffers = tuple(dict.fromkeys(buffer for access in kernel.accesses() for buffer in access.buffer.stored))
         name = f"moec_{kernel.name}"
-        return Unit(digest((_toolchain(), name, kernel.body, form), {}), name, kernel, buffers, form)
+        return Unit(digest((_toolchain(), name, kernel.body, isa), {}), name, kernel, buffers, isa)
 
 
 _built: dict[str, bytes] = {}
@@ -77,15 +77,15 @@ def _compile(unit: Unit) -> tuple[Any, Any]:
     from moec.backends.cpu.emit import emit
     from moec.backends.tirx.internals import generate
 
-    target = {"kind": "llvm", "mcpu": unit.form.processor, "mattr": list(unit.form.features)}
-    function = emit(unit.kernel, unit.name, unit.buffers, unit.form)
+    target = {"kind": "llvm", "mcpu": unit.isa.processor, "mattr": list(unit.isa.features)}
+    function = emit(unit.kernel, unit.name, unit.buffers, unit.isa)
     # The emitter leaves nothing for TVM's pipeline to lower, and its simplifier does not respect NaN.
     return generate(function, unit.name, target)
 
 
 @functools.cache
 def _toolchain() -> str:
-    """Everything but the kernel and the form that decides what a build gives."""
+    """Everything but the kernel and the instruction set that decides what a build gives."""
     backends = Path(__file__).parents[1]
     sources = [path.read_text("utf-8") for name in ("cpu", "tirx") for path in sorted((backends / name).glob("*.py"))]
     return digest((compiler_release("tvm"), host_name(), *sources), {})
@@ -103,9 +103,9 @@ def digest(item: Any, known: dict[Expr, str]) -> str:
 
 def _digest_of_parts(item: Any, known: dict[Expr, str]) -> str:
     if isinstance(item, Packed):
-        form, code = FORMATS[item.format], Var("code", U8)
-        decoding = form.decode(code, code, *[code] * len(item.parts))
-        parts: Any = (item.strides, item.codes, item.parts, form.block, form.per_byte, form.scale_dtype, decoding)
+        isa, code = FORMATS[item.format], Var("code", U8)
+        decoding = isa.decode(code, code, *[code] * len(item.parts))
+        parts: Any = (item.strides, item.codes, item.parts, isa.block, isa.per_byte, isa.scale_dtype, decoding)
     elif isinstance(item, Buffer):
         parts = (item.name, item.dtype, item.strides)  # code depends on neither its size nor its alignment
     elif dataclasses.is_dataclass(item):

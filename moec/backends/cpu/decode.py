@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from tvm import tirx
 
-from moec.backends.cpu.forms import Form
+from moec.backends.cpu.instruction_sets import InstructionSet
 from moec.backends.tirx.code import Code, Memory, Value, constants, index, joined, load
 from moec.backends.tirx.scalars import FP8_SHRINK, parted, shrunk_fp8, spread, widen
 from moec.ir.dtype import F8, I32, U8, DType
@@ -35,14 +35,14 @@ def _for_each_byte(value: Callable[[Expr, Expr], Expr], dtype: DType, positions:
 
 
 @functools.cache
-def _values(form: Format) -> torch.Tensor:
-    return _for_each_byte(form.value, form.dtype, form.per_byte).flatten()
+def _values(packing: Format) -> torch.Tensor:
+    return _for_each_byte(packing.value, packing.dtype, packing.per_byte).flatten()
 
 
 @functools.cache
-def _scales(form: Format) -> torch.Tensor:
+def _scales(packing: Format) -> torch.Tensor:
     """Each one repeated, so that a load fills its run's share of a vector."""
-    return _for_each_byte(lambda byte, _: form.scale(byte), form.scale_dtype or U8, _QUAD).flatten()
+    return _for_each_byte(lambda byte, _: packing.scale(byte), packing.scale_dtype or U8, _QUAD).flatten()
 
 
 class _Part(NamedTuple):
@@ -64,7 +64,7 @@ class Matrix:
     def __init__(
         self,
         code: Code,
-        form: Form,
+        isa: InstructionSet,
         packed: Packed,
         memories: Mapping[Buffer, Memory],
         firsts: Sequence[Value],
@@ -72,7 +72,7 @@ class Matrix:
         column: Value,
     ) -> None:
         self.code, self.format, self.row, self.column = code, FORMATS[packed.format], row, column
-        self.converts = "f16c" in form.flags  # converting FP8 is then faster than a table
+        self.converts = "f16c" in isa.flags  # converting FP8 is then faster than a table
         self.shrunk = self.format.dtype == F8 and self.converts
         self.columns = packed.strides[-2]
         codes, *others = packed.stored
@@ -103,10 +103,10 @@ class Matrix:
 
     def values(self, row: Value, column: Value, width: int) -> Value:
         """Neighbouring codes' values, which `scale` suits. More than one start a byte."""
-        form, per_byte = self.format, self.format.per_byte
+        per_byte = self.format.per_byte
         if self.shrunk:
             return shrunk_fp8(self.bytes(row, column, width))
-        table = self.code.table(form.name, _values(form).tolist())
+        table = self.code.table(self.format.name, _values(self.format).tolist())
         places = [index(self.bytes(row, column + first, 1)) * per_byte for first in range(0, width, per_byte)]
         if width == 1:
             return load(table, places[0] + ((self.column + column) & per_byte - 1))
@@ -224,7 +224,7 @@ class Nibbles(Spans):
 
 
 class _NibblesByBytes(Nibbles):
-    """For a form that looks up bytes: a value's two are found apart, and then joined."""
+    """For an instruction set that looks up bytes: a value's two are found apart, and then joined."""
 
     def halves(self) -> list[list[int]]:
         """A shuffle is cheap if it keeps each byte within its 16."""
@@ -251,7 +251,7 @@ class _NibblesByBytes(Nibbles):
         return vectors
 
 
-def spans_of(matrix: Matrix, form: Form) -> Spans:
-    if form.look_up and matrix.format.per_byte == 2 and matrix.columns >= 8 * form.width:
-        return (Nibbles if form.pair_dot else _NibblesByBytes)(matrix, form.width)
-    return (_ShortBlocks if (matrix.format.block[1] or RUN) < RUN else Spans)(matrix, form.width)
+def spans_of(matrix: Matrix, isa: InstructionSet) -> Spans:
+    if isa.look_up and matrix.format.per_byte == 2 and matrix.columns >= 8 * isa.width:
+        return (Nibbles if isa.pair_dot else _NibblesByBytes)(matrix, isa.width)
+    return (_ShortBlocks if (matrix.format.block[1] or RUN) < RUN else Spans)(matrix, isa.width)

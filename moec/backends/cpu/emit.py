@@ -16,7 +16,7 @@ from tvm import tirx
 
 from moec.backends.cpu.blocked import Left, Lines, Right, padded_columns
 from moec.backends.cpu.decode import Matrix
-from moec.backends.cpu.forms import Form
+from moec.backends.cpu.instruction_sets import InstructionSet
 from moec.backends.cpu.multiply import multiply
 from moec.backends.cpu.multiply_packed import multiply_packed
 from moec.backends.cpu.products import DEPTH, Product, stride_along
@@ -37,7 +37,7 @@ class _Array:
     strides: Mapping[Lane, int]
 
 
-def emit(kernel: t.TileKernel, name: str, buffers: Sequence[Buffer], form: Form) -> Any:
+def emit(kernel: t.TileKernel, name: str, buffers: Sequence[Buffer], isa: InstructionSet) -> Any:
     """A function for each thread of an OpenMP loop over the blocks to run.
 
     It takes the address of some 64-bit words: the token count, the block count, and then each buffer's address.
@@ -45,7 +45,7 @@ def emit(kernel: t.TileKernel, name: str, buffers: Sequence[Buffer], form: Form)
     frame = tirx.Var("frame", "int64")
     code = Code()
     words = code.view("words", "int64", frame)
-    emitter = _Emitter(code, form)
+    emitter = _Emitter(code, isa)
     for position, var in enumerate((TOKENS, t.BLOCKS)):
         emitter.values[var] = code.let(var.name, tirx.Cast("int32", load(words, position)))
     codes = {access.buffer.codes.buffer for access in kernel.accesses() if isinstance(access.buffer, Packed)}
@@ -61,7 +61,7 @@ def emit(kernel: t.TileKernel, name: str, buffers: Sequence[Buffer], form: Form)
             emitter.bind(t.BLOCK, first + number)
             emitter.body(kernel.body)
     body = code.finish()
-    if functions := form.pair_dot + form.look_up:
+    if functions := isa.pair_dot + isa.look_up:
         body = tirx.AttrStmt(0, "pragma_import_llvm", functions, body)
     return tirx.PrimFunc([frame], body).with_attr("global_symbol", name)
 
@@ -78,8 +78,8 @@ def _held_as(dtype: DType) -> str:
 
 
 class _Emitter:
-    def __init__(self, code: Code, form: Form) -> None:
-        self.code, self.form = code, form
+    def __init__(self, code: Code, isa: InstructionSet) -> None:
+        self.code, self.isa = code, isa
         self.memories: dict[Buffer, Memory] = {}
         self.arrays: dict[Expr, _Array] = {}
         self.values: dict[Expr, Value] = {}  # at the current point of every open loop
@@ -169,8 +169,8 @@ class _Emitter:
     def let(self, name: str, value: Expr) -> None:
         if isinstance(value, Product):
             self.arrays[value] = self.product(name, value)
-        elif isinstance(value, t.Across | t.Dot):
-            op, term = (value.op, value.args[0]) if isinstance(value, t.Across) else ("add", _multiplied(value))
+        elif isinstance(value, t.LaneReduce | t.Dot):
+            op, term = (value.op, value.args[0]) if isinstance(value, t.LaneReduce) else ("add", _multiplied(value))
             array = self.start_reduction(name, op, value)
             self.reduce_into(array, op, term)
             self.arrays[value] = array
@@ -208,7 +208,7 @@ class _Emitter:
         code, (left, right, *length), rows, cols = self.code, product.args, product.rows, product.cols
         assert isinstance(left, Load) and isinstance(right, Load)
         height, width = (1 if lane is None else lane.size for lane in (rows, cols))
-        row_length = padded_columns(width, self.form)
+        row_length = padded_columns(width, self.isa)
         batch = [lane for lane in lanes(product) if lane not in (rows, cols)]
         outer = self.allocate(name, F32, batch, height * row_length)
         with self.over(batch, product):
@@ -246,7 +246,7 @@ class _Emitter:
             )
             run = partial(multiply_packed, self.matrix(right)) if isinstance(right.buffer, Packed) else multiply
             with code.when(self.value(right.guard)):
-                run(code, self.form, *factors, depth, product.chunk, outer.memory, at)
+                run(code, self.isa, *factors, depth, product.chunk, outer.memory, at)
         inner = {lane: stride for lane, stride in ((rows, row_length), (cols, 1)) if lane is not None}
         return _Array(outer.memory, {**outer.strides, **inner})
 
@@ -287,7 +287,7 @@ class _Emitter:
         assert isinstance(packed, Packed)
         starts = [self.offset(view.load(*outer, ZERO, ZERO)) for view in (packed.codes, *packed.parts)]
         place = (index(self.value(at)) for at in (row, column))
-        return Matrix(self.code, self.form, packed, self.memories, starts, *place)
+        return Matrix(self.code, self.isa, packed, self.memories, starts, *place)
 
     def value(self, value: Expr, name: str = "value") -> Value:
         if isinstance(value, Const):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from moec.backends.base import KernelReport, Runner
 from moec.backends.buffers import Buffers
 from moec.backends.cpu.build import Unit, build_all, listings
-from moec.backends.cpu.forms import chosen_form
+from moec.backends.cpu.instruction_sets import chosen_isa
 from moec.backends.cpu.program import CpuProgram, Function
 from moec.ir.expr import evaluate
 from moec.ir.kernel import TOKENS, Program
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 class Executable:
     def __init__(self, program: Program[TileKernel], target: Target, tf32: bool) -> None:
-        self.program, self.target, self.form = program, target, replace(chosen_form(), invariant=program.invariant)
+        self.program, self.target, self.isa = program, target, replace(chosen_isa(), invariant=program.invariant)
         self.buffers = Buffers.of(program)
-        self.units = [Unit.of(kernel, self.form) for kernel in program.kernels]
+        self.units = [Unit.of(kernel, self.isa) for kernel in program.kernels]
 
     def build(self) -> None:
         build_all(self.units)
@@ -36,7 +36,7 @@ class Executable:
             Function(unit.name, binary, unit.kernel.grid, unit.buffers)
             for unit, binary in zip(self.units, build_all(self.units), strict=True)
         )
-        return CpuProgram(self.buffers, functions, platform.machine(), self.form.name)
+        return CpuProgram(self.buffers, functions, platform.machine(), self.isa.name)
 
     def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
         return self.built().runner(tokens, device, simulate)
@@ -47,8 +47,8 @@ class Executable:
             source, assembly = listings(unit)
             mnemonics = Counter(re.findall(r"^\t([a-z]\w*)", assembly, re.MULTILINE))
             facts = {
-                "form": self.form.name,
-                "vector_bits": 32 * self.form.width,
+                "form": self.isa.name,
+                "vector_bits": 32 * self.isa.width,
                 "instructions": mnemonics.total(),
                 "multiply_adds": sum(count for name, count in mnemonics.items() if re.match("vfmadd|fmla", name)),
                 "bf16_dots": mnemonics["vdpbf16ps"],

@@ -11,7 +11,7 @@ from moec.backends.cpu.along_columns import AlongColumns
 from moec.backends.cpu.along_depth import Advance, AlongDepth
 from moec.backends.cpu.blocked import GROUP, Left, Lines, Right, quotient
 from moec.backends.cpu.decode import RUN, Matrix, Nibbles, spans_of
-from moec.backends.cpu.forms import Form
+from moec.backends.cpu.instruction_sets import InstructionSet
 from moec.backends.tirx.code import LINE_BYTES, Code, Memory, Value, index, load, round_up
 from moec.backends.tirx.scalars import convert, multiply_add, spread, type_name, widen
 from moec.ir.dtype import BF16, F32
@@ -21,15 +21,23 @@ _PREFETCH_BYTES = 2048  # far, since decoding leaves the processor little room t
 
 
 def multiply_packed(
-    matrix: Matrix, code: Code, form: Form, left: Left, right: Right, depth: Value, chunk: int, out: Memory, at: Value
+    matrix: Matrix,
+    code: Code,
+    isa: InstructionSet,
+    left: Left,
+    right: Right,
+    depth: Value,
+    chunk: int,
+    out: Memory,
+    at: Value,
 ) -> None:
     """As `multiply`. `right` counts weights as if they were not packed."""
     whole_rows = isinstance(depth, int) and depth == matrix.columns and right.stride == 1
     whole = depth // RUN * RUN if whole_rows and right.spacing in (0, depth) else 0
     if whole:
-        _AlongDepth(matrix, code, form, left, right, out, at).run(whole, chunk)
+        _AlongDepth(matrix, code, isa, left, right, out, at).run(whole, chunk)
     if not isinstance(depth, int) or whole < depth:
-        _AlongColumns(matrix, code, form, left, right, out, at).run(whole, depth)
+        _AlongColumns(matrix, code, isa, left, right, out, at).run(whole, depth)
 
 
 def _to_pairs(vectors: list[Value], width: int) -> list[Value]:
@@ -40,13 +48,15 @@ def _to_pairs(vectors: list[Value], width: int) -> list[Value]:
 class _AlongDepth(AlongDepth):
     few_rows = stream_rows = GROUP  # a panel is cheaper than decoding twice
 
-    def __init__(self, matrix: Matrix, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value):
-        super().__init__(code, form, left, right, out, at)
-        self.matrix, self.spans = matrix, spans_of(matrix, form)
+    def __init__(
+        self, matrix: Matrix, code: Code, isa: InstructionSet, left: Left, right: Right, out: Memory, at: Value
+    ):
+        super().__init__(code, isa, left, right, out, at)
+        self.matrix, self.spans = matrix, spans_of(matrix, isa)
 
     def run(self, depth: int, chunk: int) -> None:
         self.depth, self.span, self.step = depth, self.spans.span, self.spans.span
-        in_pairs = bool(self.form.pair_dot) and self.left.dtype == BF16
+        in_pairs = bool(self.isa.pair_dot) and self.left.dtype == BF16
 
         def few() -> None:
             self.paired, self.order = False, self.spans.order
@@ -130,9 +140,11 @@ class _AlongDepth(AlongDepth):
 
 
 class _AlongColumns(AlongColumns):
-    def __init__(self, matrix: Matrix, code: Code, form: Form, left: Left, right: Right, out: Memory, at: Value):
-        super().__init__(code, form, left, right, out, at)
-        self.matrix, self.spans = matrix, spans_of(matrix, form)
+    def __init__(
+        self, matrix: Matrix, code: Code, isa: InstructionSet, left: Left, right: Right, out: Memory, at: Value
+    ):
+        super().__init__(code, isa, left, right, out, at)
+        self.matrix, self.spans = matrix, spans_of(matrix, isa)
         self.transposed = right.spacing == 1 and right.stride == matrix.columns
 
     def by_row_count(self, few: Callable[[], None], many: Callable[[], None], alike: bool) -> None:
@@ -150,7 +162,7 @@ class _AlongColumns(AlongColumns):
         return widen(convert(self.code, weight, F32, BF16), BF16) if self.paired else weight
 
     def multiplies_pairs(self) -> bool:
-        return bool(self.form.pair_dot) and self.left.dtype == BF16
+        return bool(self.isa.pair_dot) and self.left.dtype == BF16
 
     def fill(self, step: Value, first: Value) -> None:
         code, span = self.code, self.spans.span

@@ -11,7 +11,7 @@ from moec.passes.tile.hoist import hoist
 
 _PRODUCTS = Pass(find_products, "products that get micro-kernels")
 _HOIST = Pass(hoist, "named values", follows=(_PRODUCTS,))
-_NODES = (Const, Var, Call, Load, Product, t.InRange, t.Across, t.Dot, t.Fold)
+_NODES = (Const, Var, Call, Load, Product, t.InRange, t.LaneReduce, t.Dot, t.Fold)
 _STATEMENTS = (Store, t.For, t.If, t.Sync, t.Let, t.Accumulate)
 
 PIPELINE = Pipeline("tvm on a CPU", (_PRODUCTS, _HOIST), (_PRODUCTS, _HOIST), (*_NODES, *_STATEMENTS))

@@ -1,6 +1,6 @@
 """Find the sums of products that run straight from memory, so that each gets a micro-kernel for its whole depth.
 
-    fold %start: dot(@x[%row<16>, %start + %k], @w[%col<64>, %start + %k])    =>    product(@x[%row, 0], @w[%col, 0])
+fold %start: dot(@x[%row<16>, %start + %k], @w[%col<64>, %start + %k])    =>    product(@x[%row, 0], @w[%col, 0])
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import ZERO, Const, Expr, Var, all_of, is_call, substitute, terms
 from moec.ir.kernel import Load, Packed, Program, Store
-from moec.ir.tile import Across, Dot, Fold, InRange, Lane, TileKernel, lanes, map_exprs, map_stores
+from moec.ir.tile import Dot, Fold, InRange, Lane, LaneReduce, TileKernel, lanes, map_exprs, map_stores
 
 DEPTH = Var("depth", I32)
 
@@ -38,7 +38,7 @@ def find_products(program: Program[TileKernel]) -> Program[TileKernel]:
     # From the top down, or the body of a fold would be taken for a product by itself.
     @functools.cache
     def visit(node: Expr, fastest: frozenset[Var] = frozenset()) -> Expr:
-        product = _product(node, fastest) if isinstance(node, Across | Fold | Dot) else None
+        product = _product(node, fastest) if isinstance(node, LaneReduce | Fold | Dot) else None
         whole = node if product is None else product
         return whole.with_args(tuple(visit(arg, fastest) for arg in whole.args))
 
@@ -67,8 +67,8 @@ def _follows(position: Expr, index: Expr) -> bool:
 
 def _product(node: Expr, fastest: frozenset[Var]) -> Product | None:
     """`fastest` has the lane that the result is contiguous along in memory, if it is stored."""
-    binders: list[Across | Fold | Dot] = []
-    for kind in (Across, Fold):
+    binders: list[LaneReduce | Fold | Dot] = []
+    for kind in (LaneReduce, Fold):
         if isinstance(node, kind) and node.op == "add":
             binders.append(node)
             node = node.args[0]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from moec.backends.base import Runner
 from moec.backends.buffers import Buffers
-from moec.backends.cpu.forms import FORMS, missing_flags
+from moec.backends.cpu.instruction_sets import INSTRUCTION_SETS, missing_flags
 from moec.errors import TargetError
 from moec.ir.expr import Expr, evaluate
 from moec.ir.kernel import TOKENS, Buffer
@@ -35,8 +35,8 @@ class CpuProgram:
     def check_host(self) -> None:
         if self.machine != platform.machine():
             raise TargetError(f"these kernels are for {self.machine}, and this machine is {platform.machine()}")
-        if lacking := missing_flags(FORMS[self.form]):
-            raise TargetError(f"this CPU cannot run the form {self.form}: it lacks {', '.join(lacking)}")
+        if lacking := missing_flags(INSTRUCTION_SETS[self.form]):
+            raise TargetError(f"this CPU cannot run the instruction set {self.form}: it lacks {', '.join(lacking)}")
 
     def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
         """There is nothing to simulate: the real kernels run on CPU tensors."""

@@ -44,7 +44,7 @@ _SHARE = Pass(specialise_warps.share_registers, "registers for each role", needs
 _THREADS = Pass(map_threads, "lanes that are spread over threads", needs=(_SPECIALISE,), follows=(_ALTERNATE, _SHARE))
 _HOIST = Pass(hoist, "named values", needs=(_LINEARISE,), follows=(_FP8, _SPECIALISE, _ALTERNATE, _SHARE, _THREADS))
 
-_NODES = (Const, Var, Call, t.InRange, t.Across, t.Fold, t.Part, t.Pointer, t.Flat, t.Box)
+_NODES = (Const, Var, Call, t.InRange, t.LaneReduce, t.Fold, t.Part, t.Pointer, t.Flat, t.Box)
 _STATEMENTS = (Store, t.For, t.If, t.Sync, t.Let, t.Accumulate)
 
 

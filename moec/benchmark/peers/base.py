@@ -37,8 +37,8 @@ class Bound:
     notes: tuple[str, ...] = ()  # what a reader must know to judge the time
 
 
-Call = Mapping[str, Tensor]
-Side = Callable[[Call], Bound]
+Arguments = Mapping[str, Tensor]
+Side = Callable[[Arguments], Bound]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from moec.benchmark.peers.base import Bound, Call, Setting, Side
+from moec.benchmark.peers.base import Arguments, Bound, Setting, Side
 
 # Its own search compiles 200 kernels for each shape. These are (tile sizes, warps, stages), from within that search.
 _PRODUCTS = (((128, 64), 4, 3), ((128, 64), 8, 4), ((64, 64), 4, 4))
@@ -19,7 +19,7 @@ def adapt(setting: Setting) -> Side:
     if not setting.thorough:
         shorten_search()
 
-    def bind(call: Call) -> Bound:
+    def bind(call: Arguments) -> Bound:
         arguments = call["x"], call["gate_up"], call["down"], call["ids"].int(), call["gates"]
         return Bound(lambda: LigerFusedMoEFunction.apply(*arguments), notes=notes)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moec.benchmark.peers.base import GPT_OSS, Call, Setting, interleaved
+from moec.benchmark.peers.base import GPT_OSS, Arguments, Setting, interleaved
 from moec.spec import LayerSpec
 
 FORMATS = ("mxfp4", "int4")
@@ -27,7 +27,7 @@ def notes(spec: LayerSpec) -> tuple[str, ...]:
     return ("Marlin kernels" + ", on experts padded to {}×{}".format(*_sizes(spec)) * padded,)
 
 
-def experts(setting: Setting, call: Call, activation: Any) -> Callable[[Tensor, Tensor], Tensor]:
+def experts(setting: Setting, call: Arguments, activation: Any) -> Callable[[Tensor, Tensor], Tensor]:
     """Takes gates and ids."""
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe

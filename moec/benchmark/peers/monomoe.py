@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from moec.benchmark.peers.base import PLAIN_SELECT, ROUTED, Bound, Call, Setting, Side, Unsupported
+from moec.benchmark.peers.base import PLAIN_SELECT, ROUTED, Arguments, Bound, Setting, Side, Unsupported
 from moec.spec import LayerSpec
 
 _SIZES, _MOST_SLOTS, _MOST_TOKENS = (2048, 512, 256), 8, 8
@@ -28,7 +28,7 @@ def adapt(setting: Setting) -> Side:
 
     options = dict(renormalize=spec.normalize, scratchpad=alloc_scratchpad(setting.device), interleave_up=False)
 
-    def bind(call: Call) -> Bound:
+    def bind(call: Arguments) -> Bound:
         x, router = call["x"], call["router"]
         if len(x) > _MOST_TOKENS:
             raise Unsupported(f"takes at most {_MOST_TOKENS} tokens")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from moec.benchmark.peers.base import PLAIN_SELECT, Bound, Call, Setting, Side, interleaved
+from moec.benchmark.peers.base import PLAIN_SELECT, Arguments, Bound, Setting, Side, interleaved
 
 # Its own search compiles some 30 kernels, at seconds each. These are (M, N, ping-pong), from within that search.
 _TILINGS = ((128, 256, False), (128, 192, True), (128, 128, True))
@@ -24,7 +24,7 @@ def adapt(setting: Setting) -> Side:
     if not setting.thorough:
         _shorten_search()
 
-    def bind(call: Call) -> Bound:
+    def bind(call: Arguments) -> Bound:
         x, router = call["x"], call["router"]
         first, second = setting.pack(interleaved, call["gate_up"]).permute(1, 2, 0), call["down"].permute(1, 2, 0)
 

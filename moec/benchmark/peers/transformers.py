@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moec import torch_private
-from moec.benchmark.peers.base import GPT_OSS, PLAIN_SELECT, Bound, Call, Setting, Side, Unsupported, interleaved
+from moec.benchmark.peers.base import GPT_OSS, PLAIN_SELECT, Arguments, Bound, Setting, Side, Unsupported, interleaved
 
 _MOST_COPIED_BYTES = 2**32
 
@@ -26,7 +26,7 @@ def adapt(setting: Setting, implementation: str, wrap: Callable[[Any], Any] = la
     modeling = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
     paired = model_type == "gpt_oss"  # its block returns the gates too
 
-    def bind(call: Call) -> Bound:
+    def bind(call: Arguments) -> Bound:
         x = call["x"]
         copied = len(x) * spec.top_k * (call["gate_up"][0].nbytes + call["down"][0].nbytes)
         if implementation == "batched_mm" and copied > _MOST_COPIED_BYTES:
@@ -75,7 +75,7 @@ def _family(setting: Setting) -> tuple[str, str, dict[str, Any]]:
     return "qwen3_moe", "Qwen3MoeSparseMoeBlock", keys
 
 
-def _state(call: Call) -> dict[str, Tensor]:
+def _state(call: Arguments) -> dict[str, Tensor]:
     shared = "shared_expert" if "shared_gate" in call else "shared_experts"
     names = {
         "router": "gate.weight",
@@ -91,7 +91,7 @@ def _state(call: Call) -> dict[str, Tensor]:
     return state
 
 
-def _gpt_oss_state(setting: Setting, call: Call) -> dict[str, Tensor]:
+def _gpt_oss_state(setting: Setting, call: Arguments) -> dict[str, Tensor]:
     return {
         "router.weight": call["router"],
         "router.bias": call["router_bias"],

@@ -17,8 +17,8 @@ from moec.benchmark.peers.base import (
     PLAIN_SELECT,
     ROUTED,
     SWIGLU,
+    Arguments,
     Bound,
-    Call,
     Setting,
     Side,
     interleaved,
@@ -52,13 +52,13 @@ def adapt(setting: Setting) -> Side:
     packed = bool(keeps(spec))
     notes = ("swizzled weights and no split-K, as vLLM runs it on Hopper",) * packed
 
-    def operand(call: Call, key: str) -> tuple[Any, Any]:
+    def operand(call: Arguments, key: str) -> tuple[Any, Any]:
         """The weight, and its precision settings."""
         if packed:
             return setting.once(_swizzled, call[key], call[f"{key}_scale"], key == "gate_up")
         return (setting.pack(interleaved, call[key]) if key == "gate_up" else call[key]).mT, None
 
-    def bind(call: Call) -> Bound:
+    def bind(call: Arguments) -> Bound:
         x, (gate_up, gate_up_precision), (down, down_precision) = call["x"], *map(partial(operand, call), ROUTED)
         first = partial(matmul_ogs, precision_config=gate_up_precision, fused_activation=activation)
         second = partial(matmul_ogs, precision_config=down_precision)

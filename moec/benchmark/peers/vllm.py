@@ -17,8 +17,8 @@ from moec.benchmark.peers.base import (
     ROUTED,
     SHARED,
     SWIGLU,
+    Arguments,
     Bound,
-    Call,
     Setting,
     Side,
     Unsupported,
@@ -52,7 +52,7 @@ def adapt_experts(setting: Setting) -> Side:
     setting.require("expert_bias", scope="experts", activation=tuple(_ACTIVATIONS))
     notes = _load(setting)
 
-    def bind(call: Call) -> Bound:
+    def bind(call: Arguments) -> Bound:
         experts, gates, ids = _experts(setting, call), call["gates"], call["ids"].int()
         return Bound(lambda: experts(gates, ids), notes=notes)
 
@@ -78,7 +78,7 @@ def adapt_layer(setting: Setting) -> Side:
 
     stream = torch.cuda.Stream(setting.device)
 
-    def bind(call: Call) -> Bound:
+    def bind(call: Arguments) -> Bound:
         route, experts = _router(setting, call), _experts(setting, call)
 
         def routed() -> Tensor:
@@ -121,7 +121,7 @@ def _load(setting: Setting) -> tuple[str, ...]:
     return (tiles, *["its Triton experts, and not its DeepGEMM or FlashInfer ones"] * fp8)
 
 
-def _experts(setting: Setting, call: Call) -> Callable[[Tensor, Tensor], Tensor]:
+def _experts(setting: Setting, call: Arguments) -> Callable[[Tensor, Tensor], Tensor]:
     """Takes gates and ids."""
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
     from vllm.model_executor.layers.fused_moe.config import biased_moe_quant_config, fp8_w8a8_moe_quant_config
@@ -145,7 +145,7 @@ def _experts(setting: Setting, call: Call) -> Callable[[Tensor, Tensor], Tensor]
     return partial(fused_experts, call["x"], first("gate_up"), call["down"], activation=activation, quant_config=config)
 
 
-def _router(setting: Setting, call: Call) -> Callable[[], tuple[Tensor, Tensor]]:
+def _router(setting: Setting, call: Arguments) -> Callable[[], tuple[Tensor, Tensor]]:
     """Gives gates and ids."""
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
@@ -161,7 +161,7 @@ def _router(setting: Setting, call: Call) -> Callable[[], tuple[Tensor, Tensor]]
     return lambda: ops.grouped_topk(logits(), *rule, scoring_func=1)  # 1 is sigmoid
 
 
-def _shared(call: Call) -> Tensor:
+def _shared(call: Arguments) -> Tensor:
     x, down = call["x"], call["shared_down"]
     activated = x.new_empty(len(x), down.shape[1])
     torch.ops._C.silu_and_mul(activated, _product(x, call, "shared_gate_up"))
@@ -169,7 +169,7 @@ def _shared(call: Call) -> Tensor:
     return torch.sigmoid(linear(x, call["shared_gate"])) * y if "shared_gate" in call else y
 
 
-def _product(rows: Tensor, call: Call, key: str) -> Tensor:
+def _product(rows: Tensor, call: Arguments, key: str) -> Tensor:
     if (scale := call.get(f"{key}_scale")) is None:
         return linear(rows, call[key])
     from vllm import _custom_ops as ops

@@ -18,8 +18,8 @@ from moec.errors import InputError, SpecError
 from moec.integrations.transformers import adapters, internals, lora, replica
 from moec.integrations.transformers.classes import Extension, own_class
 from moec.integrations.transformers.experts import (
-    Call,
     Compiler,
+    OpCall,
     PatchedExperts,
     in_training,
     leave_to_torch,
@@ -124,7 +124,7 @@ class PatchedBlock(Extension):
     _moec: BlockBinding
     moec_tally: Tally
 
-    def moec_call(self, x: Tensor) -> Call:
+    def moec_call(self, x: Tensor) -> OpCall:
         """The op, entry point and tensors of a call with this `x`."""
         binding, x = self._moec, as_model(x, self.get_submodule("experts"))
         finding = binding.watch.look(self)

@@ -26,7 +26,7 @@ from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
 
 Compiler = Callable[[LayerSpec], CompiledLayer]
-Call = tuple[CompiledLayer, str, dict[str, Tensor]]
+OpCall = tuple[CompiledLayer, str, dict[str, Tensor]]
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "num_experts_per_token", "moe_top_k")
 
@@ -212,7 +212,7 @@ class SelectedExperts(Extension):
         # The module's own code cannot read packed weights, so whatever wraps it has nothing to read.
         return hasattr(self, "moec_packing") or (reached and not hooked and is_stock(own_class(self).forward))
 
-    def moec_call(self, x: Tensor) -> Call:
+    def moec_call(self, x: Tensor) -> OpCall:
         """The op, entry point and tensors of a call with this `x`."""
         x = as_model(x, self)
         ids = torch.arange(self._moec.spec.top_k, device=x.device).repeat(*x.shape[:-1], 1)

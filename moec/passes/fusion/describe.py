@@ -90,13 +90,13 @@ class Describer:
         own = {group: self.problem(group) for group in self.grouping.groups}
         classes: dict[object, list[Group]] = {}
         for group in own:
-            classes.setdefault(_launch_class(own[self._host(group, own)]), []).append(group)
+            classes.setdefault(_launch_class(own[self._launched_with(group, own)]), []).append(group)
         problems: dict[Group, Problem] = {}
         for groups in classes.values():
             problems |= dict.fromkeys(groups, _together([own[group] for group in groups]))
         return problems
 
-    def _host(self, group: Group, own: Mapping[Group, Problem]) -> Group:
+    def _launched_with(self, group: Group, own: Mapping[Group, Problem]) -> Group:
         """A dense product, such as a shared expert's, runs as extra tiles of a grouped one that is shaped like it."""
         if own[group].kind != Kind.gemm:
             return group

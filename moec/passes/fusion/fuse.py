@@ -88,13 +88,13 @@ def _select_in_place(grouping: Grouping, describer: Describer) -> None:
         return
     slots = sort.operands[0].dims
     selects = [one for one in grouping.groups if describer.kind(one) == Kind.select and one.points == slots]
-    for host in (one for one in grouping.groups if describer.kind(one) == Kind.gather_gemm):
-        # Nothing that the host or a choice waits for may itself wait for a choice.
-        earlier = set().union(*(grouping.before(one) for one in (host, *selects))) - set(selects)
+    for producer in (one for one in grouping.groups if describer.kind(one) == Kind.gather_gemm):
+        # Nothing that the product or a choice waits for may itself wait for a choice.
+        earlier = set().union(*(grouping.before(one) for one in (producer, *selects))) - set(selects)
         waits = any(not grouping.before(one).isdisjoint(selects) for one in earlier)
-        if host not in earlier and not waits:
+        if producer not in earlier and not waits:
             for select in selects:
-                grouping.absorb(host, select)
+                grouping.absorb(producer, select)
             return
 
 

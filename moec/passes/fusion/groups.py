@@ -72,15 +72,15 @@ class Grouping:
                 stack += self._owners(other.reads)
         return found
 
-    def absorb(self, host: Group, guest: Group) -> None:
-        host.members = sorted((*host.members, *guest.members), key=self.position.__getitem__)
-        host.work, host.local, host.remote = (
-            host.work | guest.work,
-            host.local | guest.local,
-            host.remote | guest.remote,
+    def absorb(self, producer: Group, joiner: Group) -> None:
+        producer.members = sorted((*producer.members, *joiner.members), key=self.position.__getitem__)
+        producer.work, producer.local, producer.remote = (
+            producer.work | joiner.work,
+            producer.local | joiner.local,
+            producer.remote | joiner.remote,
         )
-        self.owner |= dict.fromkeys(guest.members, host)
-        self.groups.remove(guest)
+        self.owner |= dict.fromkeys(joiner.members, producer)
+        self.groups.remove(joiner)
 
     def _owners(self, values: Iterable[Op]) -> list[Group]:
         return [self.owner[op] for op in values if op in self.owner]
@@ -107,9 +107,9 @@ class Grouping:
             merged = False
             for pair in combinations([group for group in self.groups if self._is_wide(group)], 2):
                 if pair[0].points == pair[1].points and all(self.owner[one.members[0]] is one for one in pair):
-                    for host, guest in (pair, pair[::-1]):
-                        if rule(host, guest) and self._may_merge(host, guest):
-                            self.absorb(host, guest)
+                    for producer, joiner in (pair, pair[::-1]):
+                        if rule(producer, joiner) and self._may_merge(producer, joiner):
+                            self.absorb(producer, joiner)
                             merged = True
                             break
 
@@ -146,20 +146,22 @@ class Grouping:
         """A value that needs its row's sum keeps the row resident, and does not read it a second time."""
         return self._reads_sum_of(reader, writer) and self._fits_a_row(reader, writer)
 
-    def _is_epilogue(self, host: Group, guest: Group) -> bool:
-        if not self.products(host) or self.products(guest) or guest.has(g.Combine):
+    def _is_epilogue(self, producer: Group, joiner: Group) -> bool:
+        if not self.products(producer) or self.products(joiner) or joiner.has(g.Combine):
             return False
-        sums = self.sums(guest)
+        sums = self.sums(joiner)
         # A tile holds part of a row, so it can give a partial sum, and cannot use the whole one.
         if sums and not (self.values.sorts and all(isinstance(op, g.Reduce) and op.kind == "sum" for op in sums)):
             return False
-        if any(self._reads_sum_of(a, b) for a, b in ((guest, guest), (guest, host), (host, guest))):
+        if any(self._reads_sum_of(a, b) for a, b in ((joiner, joiner), (joiner, producer), (producer, joiner))):
             return False
-        tensors = {op for one in (host, guest) for op in (*one.members, *one.wide_reads) if op.dims == host.points}
-        return len(tensors) <= _MOST_IN_EPILOGUE and _share_data(host, guest)
+        tensors = {
+            op for one in (producer, joiner) for op in (*one.members, *one.wide_reads) if op.dims == producer.points
+        }
+        return len(tensors) <= _MOST_IN_EPILOGUE and _share_data(producer, joiner)
 
-    def _read_the_same_rows(self, host: Group, guest: Group) -> bool:
-        return bool(self.sums(host)) and self._fits_a_row(host, guest) and _share_data(host, guest)
+    def _read_the_same_rows(self, producer: Group, joiner: Group) -> bool:
+        return bool(self.sums(producer)) and self._fits_a_row(producer, joiner) and _share_data(producer, joiner)
 
 
 def _share_data(a: Group, b: Group) -> bool:

@@ -5,12 +5,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 from moec.ir.expr import ZERO, Const, Expr, Var, is_call, rewrite, terms, walk
 from moec.ir.kernel import Load, Program
 from moec.ir.tile import Join, Lane, Repeat, TileKernel, lanes, map_program
+from moec.passes.tile.alignment import alignment
 
 
 def separated(node: Expr, steps: Mapping[Var, int]) -> Expr:
@@ -22,21 +22,12 @@ def separated(node: Expr, steps: Mapping[Var, int]) -> Expr:
         return node
     found = [term for term in terms(node.args[0]) if isinstance(term, Lane)]
     corner = sum((term for term in terms(node.args[0]) if term not in found), ZERO)
-    if len(found) != 1 or lanes(corner) or _divisor(corner, steps) % found[0].size:
+    if len(found) != 1 or lanes(corner) or alignment(corner, steps) % found[0].size:
         return node
     lane, number = found[0], int(amount.value)
     if is_call(node, "rshift"):
         return (corner >> number) + (lane >> number if lane.size > 1 << number else 0)
     return lane & number if number < lane.size else node
-
-
-def _divisor(value: Expr, steps: Mapping[Var, int]) -> int:
-    if isinstance(value, Const):
-        return int(value.value)
-    if is_call(value, "add") or is_call(value, "mul"):
-        factors = [_divisor(arg, steps) for arg in value.args]
-        return math.gcd(*factors) if is_call(value, "add") else math.prod(factors)
-    return steps.get(value, 1) if isinstance(value, Var) else 1
 
 
 def shifts(lane: Lane, *exprs: Expr) -> set[int]:

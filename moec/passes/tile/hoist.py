@@ -14,11 +14,11 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
+from moec.ir.dtype import BOOL
 from moec.ir.expr import Call, Expr, Var, is_call, terms, unique, walk
 from moec.ir.kernel import Access, Program, Store
 from moec.ir.tile import (
     Accumulate,
-    Across,
     Body,
     Dot,
     Fold,
@@ -26,6 +26,7 @@ from moec.ir.tile import (
     If,
     InRange,
     Lane,
+    LaneReduce,
     Let,
     Part,
     Pointer,
@@ -61,6 +62,7 @@ class _Hoister:
         self.uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
         self.loop_vars = {item.var for item in [*nodes, *statements(body)] if isinstance(item, Fold | For)}
         self.taken = _RESERVED | {var.name for var in self.loop_vars}
+        self.purposes = _purposes(body, nodes)
         self.scopes = [_Scope()]
         self.nearby: list[Fold] = []  # folds that may share a loop with the one being placed
 
@@ -133,7 +135,7 @@ class _Hoister:
         self.scopes += inner
 
     def name(self, expr: Expr, depth: int) -> Let:
-        name = unique(_hint(expr), self.taken)
+        name = unique(_hint(expr, self.purposes.get(expr, "tile")), self.taken)
         self.taken.add(name)
         self.scopes[depth].named.add(expr)
         return Let(name, expr)
@@ -146,7 +148,18 @@ def _crowded(fold: Fold) -> bool:
     return scaled and math.prod(lane.size for lane in lanes(step)) >= 128 * 128
 
 
-def _hint(expr: Expr) -> str:
+def _purposes(body: Body, nodes: list[Expr]) -> dict[Expr, str]:
+    """For each value, a buffer that it helps to address, or else one that it is stored in."""
+    stores = [item for item in statements(body) if isinstance(item, Store)]
+    found = {expr: store.place.buffer.name for store in reversed(stores) for expr in operands(store)}
+    for node in reversed(nodes):
+        if purpose := node.buffer.name if isinstance(node, Access | Pointer) else found.get(node):
+            for arg in node.args:
+                found.setdefault(arg, purpose)
+    return found
+
+
+def _hint(expr: Expr, purpose: str) -> str:
     """What to call a value. No hint ends in `_ptr` or `_map`, which emitters keep for parameters."""
     shape = lanes(expr)
     match expr:
@@ -158,14 +171,14 @@ def _hint(expr: Expr) -> str:
             return f"{expr.buffer.name}_at"
         case InRange():
             return f"{shape[-1].name}_ok" if shape else "ok"
-        case Across():
-            return {"add": "total", "max": "largest", "min": "least"}[expr.op]
+        case LaneReduce():
+            return f"{expr.var.name}_{'sum' if expr.op == 'add' else expr.op}"
         case Fold() | Dot():
-            return "acc"
+            return f"{purpose}_acc"
         case Repeat():
-            return "repeated"
+            return f"{purpose}_repeated"
         case Part():
-            return "half"
+            return f"{purpose}_half"
     if is_call(expr, "add") and isinstance(expr.args[1], Lane) and len(shape) == 1:
         return f"{shape[0].name}_index"
-    return "value" if expr.dtype.floating else "holds" if expr.dtype.name == "bool" else "index"
+    return f"{purpose}_{'term' if expr.dtype.floating else 'if' if expr.dtype == BOOL else 'index'}"

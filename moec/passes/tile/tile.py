@@ -33,13 +33,13 @@ from moec.ir.tile import (
     BLOCK,
     BLOCKS,
     RANK_STEP,
-    Across,
     Body,
     Fold,
     For,
     If,
     InRange,
     Lane,
+    LaneReduce,
     Statement,
     Sync,
     TileKernel,
@@ -248,9 +248,9 @@ class _Scope:
         if node.op == "add" and (product := matrix_product(body, lane, step, cut.mask, tiling.swap)) is not None:
             return loop(product[0]) * product[1]
         if node.op == "add" and (product := regrouped(body, lane, step, cut.mask)) is not None:
-            return Across("add", lane, (loop(product[0]),)) * product[1]
+            return LaneReduce("add", lane, (loop(product[0]),)) * product[1]
         mask = cut.mask if lane in body.free else InRange((cut.index, stop))
-        return Across(node.op, lane, (loop(masked(body, mask, node.op)),))
+        return LaneReduce(node.op, lane, (loop(masked(body, mask, node.op)),))
 
 
 def _dependent(item: Range) -> bool:

@@ -11,7 +11,7 @@ import math
 from moec.ir.dtype import F16, F32
 from moec.ir.expr import Call, Const, Expr, cast, const, is_call, rewrite, substitute, terms, walk
 from moec.ir.kernel import Program
-from moec.ir.tile import Across, Dot, Fold, Join, Lane, TileKernel, map_program
+from moec.ir.tile import Dot, Fold, Join, Lane, LaneReduce, TileKernel, map_program
 from moec.passes.tile.match_dots import reads_codes
 
 
@@ -25,7 +25,7 @@ def _rule(node: Expr) -> Expr | None:
         return node.with_args((a, b)) * first * second
     if isinstance(node, Fold) and is_call(node.args[0], "mul") and isinstance(gain := node.args[0].args[1], Const):
         return node.with_args((node.args[0].args[0], *node.args[1:])) * gain if node.op == "add" else None
-    if isinstance(node, Across) and node.op == "add":
+    if isinstance(node, LaneReduce) and node.op == "add":
         return _streamed(node)
     return None
 
@@ -81,7 +81,7 @@ def _operand(operand: Expr) -> tuple[Expr, Expr]:
     return Join(words.words, words.lane, words.planes(cast(math.prod(codes) * scale, operand.dtype))), outer  # type: ignore[operator]
 
 
-def _streamed(total: Across) -> Expr | None:
+def _streamed(total: LaneReduce) -> Expr | None:
     """A sum on the ordinary units: each thread adds up a word's products, and then scales them once."""
     fold = total.args[0] if isinstance(total.args[0], Fold) else None
     term = total.args[0] if fold is None else fold.args[0]
@@ -93,5 +93,5 @@ def _streamed(total: Across) -> Expr | None:
     others = [words.at(factor, position) for factor in factors if not _Words.of(factor)]
     inputs = math.prod((factor for factor in others if position in factor.free), start=outer)
     scale = math.prod((factor for factor in others if position not in factor.free), start=inner)
-    term = Across("add", position, (math.prod(codes, start=inputs),)) * scale
-    return Across("add", words.words, (term if fold is None else fold.with_args((term, *fold.args[1:])),))
+    term = LaneReduce("add", position, (math.prod(codes, start=inputs),)) * scale
+    return LaneReduce("add", words.words, (term if fold is None else fold.with_args((term, *fold.args[1:])),))

@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("tvm")
 
 import moec
-from moec.backends.cpu import forms
+from moec.backends.cpu import instruction_sets
 from moec.errors import TargetError
 from moec.ir import graph as g
 from moec.ir.dtype import BF16
@@ -19,7 +19,7 @@ from moec.runtime.call import forget
 from moec.runtime.check import TOLERANCE, compare, compare_gradients, random_inputs
 from moec.runtime.layout import usual_layouts
 from moec.scheduling import cpu
-from tests.support.cpu_forms import runnable
+from tests.support.cpu_isas import runnable
 from tests.support.machines import EVERYTHING
 
 # No size is a multiple of a vector, so every loop has a remainder.
@@ -45,22 +45,22 @@ def passes(op, tensors, entry="forward"):
 # A sample has each form in bf16, and each of the other dtypes in one form.
 FORM_CASES = [
     (name, dtype)
-    for name, sampled in zip(forms.FORMS, DTYPES[::-1], strict=True)
+    for name, sampled in zip(instruction_sets.INSTRUCTION_SETS, DTYPES[::-1], strict=True)
     for dtype in DTYPES
     if EVERYTHING or dtype in (torch.bfloat16, sampled)
 ]
 
 
 @pytest.mark.parametrize(("name", "dtype"), FORM_CASES, ids=str)
-def test_each_form_meets_the_contract(name, dtype, use_form):
-    use_form(runnable(name))
+def test_each_form_meets_the_contract(name, dtype, use_isa):
+    use_isa(runnable(name))
     assert passes(*routed(dtype, shares=(1, 2, 3, 4, 5, 8, 9, 10, 11, 12, 13, 14)), "experts")
 
 
-def test_the_avx512_form_uses_bf16_dot_products(use_form):
-    if "x86_64" not in forms.host_name():
+def test_the_avx512_form_uses_bf16_dot_products(use_isa):
+    if "x86_64" not in instruction_sets.host_name():
         pytest.skip("needs an x86 host")
-    use_form(forms.FORMS["avx512"])
+    use_isa(instruction_sets.INSTRUCTION_SETS["avx512"])
     definition = moec.compile(SPEC).definition
     plan = definition.plan("forward", usual_layouts(definition.graph(), BF16), TARGET, 32)
     reports = {report.name: report for report in plan.executable.report(32)}
@@ -71,14 +71,14 @@ def test_the_avx512_form_uses_bf16_dot_products(use_form):
         assert b"pair_dot" in reports[name].files[".py"]
 
 
-def test_a_form_that_is_unknown_or_cannot_run_is_refused(use_form, monkeypatch):
+def test_a_form_that_is_unknown_or_cannot_run_is_refused(use_isa, monkeypatch):
     op, tensors = routed(torch.float32)
-    use_form(replace(forms.FORMS["portable"], flags=("warp_drive",)))
+    use_isa(replace(instruction_sets.INSTRUCTION_SETS["portable"], flags=("warp_drive",)))
     with pytest.raises(TargetError, match="lacks warp_drive"):
         op.experts(**tensors)
     monkeypatch.setenv("MOEC_CPU_FORM", "sse")
     forget()
-    with pytest.raises(TargetError, match="the forms are avx512, avx2, portable"):
+    with pytest.raises(TargetError, match="the instruction sets are avx512, avx2, portable"):
         op.experts(**tensors)
 
 
@@ -186,8 +186,8 @@ def test_the_search_space_is_small_and_starts_at_the_default(sizes, tokens):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("avx512", torch.bfloat16), ("avx2", torch.float32)], ids=str)
-def test_a_weight_gradient_takes_any_count_of_rows(name, dtype, use_form):
-    use_form(runnable(name))
+def test_a_weight_gradient_takes_any_count_of_rows(name, dtype, use_isa):
+    use_isa(runnable(name))
     x, weight = g.tensor("x", g.TOKEN, g.Dim("hidden", 75)), g.tensor("weight", g.Dim("out", 45), g.Dim("hidden", 75))
     op = moec.compile(g.Graph({"y": g.elementwise(lambda y: y, g.Linear((x, weight)), element=g.Element.model)}), "cpu")
     for tokens in (65, 127, 128):  # pairs of rows, and panels of them, with and without a remainder

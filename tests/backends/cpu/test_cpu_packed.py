@@ -9,13 +9,13 @@ import torch
 pytest.importorskip("tvm")
 
 import moec
-from moec.backends.cpu import forms
+from moec.backends.cpu import instruction_sets
 from moec.ir import graph as g
 from moec.ir.dtype import F8
 from moec.ir.formats import FORMATS
 from moec.ir.problem import Kind
 from moec.ir.schedule import Schedule, Tiling
-from tests.support.cpu_forms import runnable
+from tests.support.cpu_isas import runnable
 from tests.support.machines import EVERYTHING, assert_exact, offset
 
 # A row's last span overlaps the one before it, in a chunk of its own. FP8's rows end in part of a run too.
@@ -91,7 +91,7 @@ def assert_decodes(name, dtype, arrange=lambda tensor: tensor, shares=(16, 5, 6,
 
 
 # Only bf16 takes a way of its own, and only where the form multiplies pairs.
-SAMPLE = [(form, name, torch.float32) for form in forms.FORMS for name in VALUES]
+SAMPLE = [(form, name, torch.float32) for form in instruction_sets.INSTRUCTION_SETS for name in VALUES]
 SAMPLE += [
     ("avx512", "int4", torch.bfloat16),
     ("avx512", "fp8_32", torch.bfloat16),
@@ -99,12 +99,12 @@ SAMPLE += [
     ("avx2", "int4_zp", torch.float32),
     ("avx2", "fp8_channel", torch.float16),
 ]
-CASES = itertools.product(forms.FORMS, FORMATS, [torch.bfloat16, torch.float16, torch.float32])
+CASES = itertools.product(instruction_sets.INSTRUCTION_SETS, FORMATS, [torch.bfloat16, torch.float16, torch.float32])
 
 
 @pytest.mark.parametrize(("form", "name", "dtype"), list(CASES) if EVERYTHING else SAMPLE, ids=str)
-def test_every_code_is_exact_in_each_form(form, name, dtype, use_form):
-    use_form(runnable(form))
+def test_every_code_is_exact_in_each_form(form, name, dtype, use_isa):
+    use_isa(runnable(form))
     assert_decodes(name, dtype, backward=EVERYTHING or (form, name) in [("avx2", "fp8"), ("avx512", "int4")])
 
 
@@ -119,8 +119,8 @@ def test_a_thin_tile_decodes_the_same(tiling):
 
 
 @pytest.mark.parametrize("name", ["int4", "transposed"])
-def test_batch_invariance_holds_where_few_rows_would_round_differently(name, use_form):
-    use_form(runnable("avx512"))
+def test_batch_invariance_holds_where_few_rows_would_round_differently(name, use_isa):
+    use_isa(runnable("avx512"))
     hidden = g.Dim("hidden", 32 * GROUPS)
     if name in FORMATS:
         weights = packed(name)[0]

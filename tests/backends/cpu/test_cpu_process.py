@@ -14,7 +14,7 @@ import torch
 pytest.importorskip("tvm")
 
 import moec
-from moec.backends.cpu import build, forms
+from moec.backends.cpu import build, instruction_sets
 from moec.ir.dtype import BF16
 from moec.ir.target import load_target
 from moec.runtime.check import random_inputs
@@ -115,7 +115,7 @@ def test_buckets_share_the_kernels_that_are_equal():
 
 def test_the_key_holds_the_form_and_the_host(monkeypatch):
     found = []
-    for name in forms.FORMS:
+    for name in instruction_sets.INSTRUCTION_SETS:
         monkeypatch.setenv("MOEC_CPU_FORM", name)
         found.append(keys(8)["moec_gather_gemm"])
     monkeypatch.setattr(build, "host_name", lambda: "another processor")

@@ -41,7 +41,7 @@ def lowered(case):
         ("triton", "slice_epilogues", r"store @act\[%\d+, %inner<64>", r"store @act\[%\d+, 32 \+ %inner<32>"),
         ("triton", "box_epilogues", r"store @act\[", r"store box\(@act"),
         ("triton", "linearise", r"@x\[", r"pointer\(@x, "),
-        ("triton", "hoist", r"%\d+ = ", r"(?s)%x_at = pointer\(@x.*%acc = fold add.*at\[%x_at, step %hidden_start"),
+        ("triton", "hoist", r"%\d+ = ", r"(?s)%x_at = pointer\(@x.*%act_acc = fold add.*at\[%x_at, step %hidden_start"),
         ("triton", "overlap_launches", None, r"\{\n +sync wait\n"),
         ("narrow", "place_products", r"dot\((%\d+|@x\[.*?\]), @w\[", r"dot\(@w\["),
         ("tvm", "stage_epilogues", r"store @act\[", r"store box\(@act"),

@@ -30,7 +30,7 @@ _FUNCTIONS = {
     "max": "tl.maximum({}, {})",
     "where": "tl.where({}, {}, {})",
 }
-_ACROSS = {"add": "tl.sum", "max": "tl.max", "min": "tl.min"}
+_REDUCTIONS = {"add": "tl.sum", "max": "tl.max", "min": "tl.min"}
 
 Shape = tuple[tuple[Lane, ...], ...]  # the lanes that each dimension of a Triton tensor runs over, slowest first
 
@@ -226,9 +226,9 @@ class _Emitter:
                 return _Tensor(f"{self.params.of(value).name}.load({self.corner(value)})", value.spans)
             case t.Dot():
                 return self.dot(value, "")
-            case t.Across():
+            case t.LaneReduce():
                 inner = lanes(value.args[0])
-                text = f"{_ACROSS[value.op]}({self.text(value.args[0], inner)}, {inner.index(value.var)})"
+                text = f"{_REDUCTIONS[value.op]}({self.text(value.args[0], inner)}, {inner.index(value.var)})"
             case t.Part():
                 return self.part(value, name)
             case t.Join():

@@ -1,7 +1,7 @@
 """Run a product's epilogue in column slices, so that fewer of its values are live at once.
 
-    store @y[%row, %col<128>] = f(%acc)    =>    store @y[%row, %col<64>] = f(half0(%acc))
-                                                 store @y[%row, 64 + %col<64>] = f(half1(%acc))
+store @y[%row, %col<128>] = f(%acc)    =>    store @y[%row, %col<64>] = f(half0(%acc))
+                                             store @y[%row, 64 + %col<64>] = f(half1(%acc))
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from moec.ir.kernel import Load, Program, Store
 from moec.ir.schedule import TritonTiling
 from moec.ir.tile import (
     BLOCK,
-    Across,
     Body,
     Dot,
     Fold,
@@ -22,6 +21,7 @@ from moec.ir.tile import (
     If,
     Join,
     Lane,
+    LaneReduce,
     Let,
     Part,
     Repeat,
@@ -76,9 +76,9 @@ def _epilogue(stores: list[Store], slices: int) -> list[Statement]:
     if slices == 1 or not shapes or not any(isinstance(node, Dot) for node in nodes):
         return list(stores)
     lane = shapes[0][-1]
-    if any(isinstance(node, Across) and node.var is lane and node.op != "add" for node in nodes):
+    if any(isinstance(node, LaneReduce) and node.var is lane and node.op != "add" for node in nodes):
         return list(stores)  # every slice would need the whole row's maximum
-    sums = [node for node in nodes if isinstance(node, Across) and node.var is lane and node.op == "add"]
+    sums = [node for node in nodes if isinstance(node, LaneReduce) and node.var is lane and node.op == "add"]
     wide = [store for store in stores if lane in store.place.free]
     result: list[Statement] = []
     totals: dict[Expr, Expr] = {}
@@ -97,7 +97,7 @@ def _epilogue(stores: list[Store], slices: int) -> list[Statement]:
         )
         result += (Store(exprs[2 * n], exprs[2 * n + 1]) for n in range(len(wide)))  # type: ignore[arg-type]
         for node, body in zip(sums, exprs[2 * len(wide) :], strict=True):
-            part = Across("add", narrow, (body,))
+            part = LaneReduce("add", narrow, (body,))
             totals[node] = totals[node] + part if node in totals else part
             result.append(Let("", totals[node]))  # now, while this slice's values are live
     rest = [store.map(lambda expr: rewrite(expr, totals.get)) for store in stores if store not in wide]

@@ -71,7 +71,7 @@ class BlockEmitter:
         self.collapsed = {
             fold: node.var
             for node in nodes
-            if isinstance(node, t.Across) and isinstance(fold := node.args[0], t.Fold) and fold.op == node.op
+            if isinstance(node, t.LaneReduce) and isinstance(fold := node.args[0], t.Fold) and fold.op == node.op
             if uses[fold] == 2
         }
 
@@ -168,7 +168,7 @@ class BlockEmitter:
     def let(self, name: str, value: Expr) -> None:
         if isinstance(value, t.Flat):
             self.load(name, value)
-        elif isinstance(value, t.Across):
+        elif isinstance(value, t.LaneReduce):
             self.across(name, value)
         elif not lanes(value):
             self.named[value] = self.code.let(name, self.scalar(value))
@@ -192,7 +192,7 @@ class BlockEmitter:
     def prepare(self, *values: Expr) -> None:
         """Name the loads and reductions that the values need, which cannot be done one element at a time."""
         for value in self.unnamed(*values):
-            if isinstance(value, t.Flat | t.Across):
+            if isinstance(value, t.Flat | t.LaneReduce):
                 self.let("term", value)
 
     def scalar(self, value: Expr) -> Value:
@@ -285,11 +285,11 @@ class BlockEmitter:
                     self.update(block, point, fold, self.element(fold.args[0], point))
         self.named.update(blocks.items())
 
-    def update(self, block: Block, point: Point, node: t.Fold | t.Across, term: Value) -> None:
+    def update(self, block: Block, point: Point, node: t.Fold | t.LaneReduce, term: Value) -> None:
         at = block.index(point)
         self.code.store(block.memory, at, self.code.apply(node.op, node.dtype, read(block.memory, at), term))
 
-    def across(self, name: str, node: t.Across) -> None:
+    def across(self, name: str, node: t.LaneReduce) -> None:
         """Within each thread, then within each warp, and then among warps."""
         self.prepare(node.args[0])
         shape, bits, kind = lanes(node), self.thread_bits([node.var]), type_name(node.dtype)

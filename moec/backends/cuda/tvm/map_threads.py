@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby, product
 
-from moec.ir.expr import TRUE, Call, Const, Expr, is_call, terms, walk
+from moec.ir.expr import TRUE, Expr, Var, is_call, terms, walk
 from moec.ir.kernel import Program, Store
 from moec.ir.schedule import TvmTiling
 from moec.ir.tile import (
-    Across,
     Body,
     Flat,
     Fold,
@@ -24,6 +23,7 @@ from moec.ir.tile import (
     If,
     InRange,
     Lane,
+    LaneReduce,
     Part,
     Statement,
     Sync,
@@ -34,9 +34,9 @@ from moec.ir.tile import (
     statements,
 )
 from moec.ir.warps import WARP_BITS, Bits, Fill, Mapped, Multiply, Role, Side, bit_count, extent
+from moec.passes.tile.alignment import ANY, alignment
 
 COPY_BYTES = 16  # the most that a thread moves at once
-_ANY = 1 << 30
 _WORTH_A_BARRIER = 8  # elements in a thread, above which a reduction is shared among warps
 _CROWDED = 64  # elements in a thread, above which a value that leaves threads idle takes bits from other lanes
 
@@ -45,32 +45,25 @@ class Alignments:
     """The powers of two that are known to divide a body's indices."""
 
     def __init__(self, body: Body) -> None:
-        self.known: dict[Expr, int] = {}
+        self.known: dict[Var, int] = {}
         loops = [(node.var, node.args[1], node.step) for node in walk(*exprs(body)) if isinstance(node, Fold)]
         loops += [
             (item.var, item.start, self.multiple(item.step)) for item in statements(body) if isinstance(item, For)
         ]
-        found: dict[Expr, int] = {}
+        found: dict[Var, int] = {}
         for var, start, step in loops:
-            found[var] = min(found.get(var, _ANY), self.multiple(start), step & -step)
+            found[var] = min(found.get(var, ANY), self.multiple(start), step & -step)
         self.known = found
 
     def multiple(self, value: Expr) -> int:
-        if isinstance(value, Const):
-            return int(value.value) & -int(value.value) or _ANY
-        if isinstance(value, Call) and not value.args[0].dtype.floating:
-            if value.op == "mul":
-                return min(_ANY, self.multiple(value.args[0]) * self.multiple(value.args[1]))
-            if value.op in ("add", "sub", "min", "max", "cast"):
-                return min(map(self.multiple, value.args))
-        return self.known.get(value, 1)
+        return alignment(value, self.known)
 
     def run(self, index: Expr, lane: Lane) -> int:
         """If the index is the lane plus something, a power of two that divides that something. Otherwise 0."""
         moving = [arg for arg in index.args if lane in arg.free]
         if len(moving) == 1 and (is_call(index, "add") or is_call(index, "cast")):
             return min([self.run(moving[0], lane), *(self.multiple(arg) for arg in index.args if arg not in moving)])
-        return _ANY if index is lane else 0
+        return ANY if index is lane else 0
 
     def width(self, access: Flat, lane: Lane) -> int:
         """How many neighbours along the lane one instruction may move. 0 if they are not neighbours in memory."""
@@ -132,7 +125,7 @@ class _Mapper:
         copies = [copy for item in items if isinstance(item, Fill) for copy in item.copies if copy[1] != "tma"]
         places = [item.place for item in items if isinstance(item, Store)]
         self.nodes = list(walk(*exprs(body), *places, *(source for _, _, source in copies)))
-        self.reduced = {node.var for node in self.nodes if isinstance(node, Across)}
+        self.reduced = {node.var for node in self.nodes if isinstance(node, LaneReduce)}
         self.copied = {tile.inner[-1] for tile, how, _ in copies if how == "cp.async"}
         self.shapes = [shape for shape in dict.fromkeys(map(lanes, self.nodes)) if shape]
         self.layout: _Layout = {node.var: [None] for node in self.nodes if isinstance(node, Part)}

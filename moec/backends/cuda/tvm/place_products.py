@@ -1,7 +1,7 @@
 """For TVM on Hopper: which products `wgmma` takes, and which results leave through shared memory.
 
-    place_products     dot(@x[%row<16>, %k], @w[%col<64>, %k])    =>    fold: dot(@w[%col<64>, %k], @x[%row<16>, %k])
-    stage_epilogues    store @y[%row<64>, %col<128>]              =>    store box(@y)[...], 16 rows to a warp
+place_products     dot(@x[%row<16>, %k], @w[%col<64>, %k])    =>    fold: dot(@w[%col<64>, %k], @x[%row<16>, %k])
+stage_epilogues    store @y[%row<64>, %col<128>]              =>    store box(@y)[...], 16 rows to a warp
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from moec.ir.expr import ONE, ZERO, Expr, Var, cast, const, rewrite, substitute,
 from moec.ir.kernel import Access, Buffer, Program, Store
 from moec.ir.schedule import TvmTiling
 from moec.ir.tile import (
-    Across,
     Body,
     Box,
     Dot,
@@ -23,6 +22,7 @@ from moec.ir.tile import (
     For,
     If,
     Lane,
+    LaneReduce,
     Part,
     TileKernel,
     exprs,
@@ -89,7 +89,7 @@ def place_products(program: Program[TileKernel]) -> Program[TileKernel]:
 
 def _producer_computes(values: list[Expr], written: set[Buffer]) -> bool:
     return not any(
-        isinstance(node, Across | Fold | Dot) or (isinstance(node, Access) and node.buffer in written)
+        isinstance(node, LaneReduce | Fold | Dot) or (isinstance(node, Access) and node.buffer in written)
         for node in walk(*values)
     )
 
@@ -147,7 +147,7 @@ def _plain(node: Expr) -> Expr | None:
     step = _PLAIN_STEP_BYTES // node.args[0].dtype.size
     lane, start = Lane(f"{node.var.name}_few", I32, step, node.var.rank), Var(f"{node.var.name}_few_start", I32)
     a, b = (cast(substitute(operand, {node.var: start + lane}), F32) for operand in node.args)
-    return Fold("add", start, step, 1, 1, (Across("add", lane, (a * b,)), ZERO, const(node.var.size)))
+    return Fold("add", start, step, 1, 1, (LaneReduce("add", lane, (a * b,)), ZERO, const(node.var.size)))
 
 
 def stage_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:

@@ -8,7 +8,7 @@ from moec.errors import TargetError
 from moec.ir.expr import walk
 from moec.ir.kernel import Store
 from moec.ir.schedule import TvmTiling
-from moec.ir.tile import Across, Box, TileKernel, exprs, lanes, statements
+from moec.ir.tile import Box, LaneReduce, TileKernel, exprs, lanes, statements
 from moec.ir.warps import SWIZZLE_BYTES, SWIZZLE_PERIOD, WARP_BITS, WARP_ROWS, Fill, Mapped, Role, extent
 
 BARRIER_BYTES = 8
@@ -66,6 +66,8 @@ def plan_shared(kernel: TileKernel, limit: int) -> SharedPlan:
 def _exchange_bytes(region: Mapped) -> int:
     layout, most = dict(region.layout), 0
     for node in walk(*exprs(region.body)):
-        if isinstance(node, Across) and (far := sum(bit is not None and bit >= WARP_BITS for bit in layout[node.var])):
+        if isinstance(node, LaneReduce) and (
+            far := sum(bit is not None and bit >= WARP_BITS for bit in layout[node.var])
+        ):
             most = max(most, extent(lanes(node)) * node.dtype.size << far)
     return most

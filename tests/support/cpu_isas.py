@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moec.backends.cpu import forms
+from moec.backends.cpu import instruction_sets
 
 # What Intel's manual says that vdpbf16ps does, but for flushing subnormals: the odd products first, then the even.
 EVEN, ODD = (", ".join(f"i32 {n}" for n in range(first, 32, 2)) for first in (0, 1))
@@ -36,12 +36,14 @@ define linkonce_odr <32 x i16> @to_pairs(<16 x float> %first, <16 x float> %seco
 
 def runnable(name):
     """A form's kernels, in whatever instructions the host has."""
-    form = forms.FORMS[name]
-    if not forms.missing_flags(form):
+    form = instruction_sets.INSTRUCTION_SETS[name]
+    if not instruction_sets.missing_flags(form):
         return form
     pair_dot = form.pair_dot and PAIR_DOT_MODEL
     look_up = form.look_up and look_up_model(16 if form.pair_dot else 8)
-    return replace(forms.chosen_form(), name=name, width=form.width, rows=form.rows, pair_dot=pair_dot, look_up=look_up)
+    return replace(
+        instruction_sets.chosen_isa(), name=name, width=form.width, rows=form.rows, pair_dot=pair_dot, look_up=look_up
+    )
 
 
 def look_up_model(bits):

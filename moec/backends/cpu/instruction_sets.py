@@ -43,7 +43,7 @@ _VPSHUFB = _look_up("llvm.x86.avx2.pshuf.b", "<32 x i8>")
 
 
 @dataclass(frozen=True)
-class Form:
+class InstructionSet:
     name: str
     width: int  # fp32 values in a vector register
     rows: int  # of a micro-kernel, which holds four accumulators for each in registers
@@ -54,7 +54,7 @@ class Form:
     # rounds two fp32 vectors into one.
     pair_dot: str = ""
     # And for `look_up`, which picks from a table of 16 that is repeated to fill a vector: pairs of bytes by their low
-    # bits where the form has `pair_dot`, and else bytes.
+    # bits where the instruction set has `pair_dot`, and else bytes.
     look_up: str = ""
     invariant: bool = False  # as a program's
 
@@ -63,10 +63,10 @@ _AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_bf16")
 
 # The fastest first.
-FORMS = {
-    "avx512": Form("avx512", 16, 6, _AVX512, "x86-64-v4", ("+avx512bf16",), _VDPBF16PS, _VPERMW),
-    "avx2": Form("avx2", 8, 3, _AVX2, "x86-64-v3", look_up=_VPSHUFB),
-    "portable": Form("portable", 4, 2),
+INSTRUCTION_SETS = {
+    "avx512": InstructionSet("avx512", 16, 6, _AVX512, "x86-64-v4", ("+avx512bf16",), _VDPBF16PS, _VPERMW),
+    "avx2": InstructionSet("avx2", 8, 3, _AVX2, "x86-64-v3", look_up=_VPSHUFB),
+    "portable": InstructionSet("portable", 4, 2),
 }
 
 
@@ -83,16 +83,16 @@ def host_name() -> str:
     return " ".join(filter(None, (platform.machine(), *model)))
 
 
-def missing_flags(form: Form) -> list[str]:
+def missing_flags(isa: InstructionSet) -> list[str]:
     present = _first_processor().get("flags", "").split()
-    return [flag for flag in form.flags if flag not in present]
+    return [flag for flag in isa.flags if flag not in present]
 
 
-def chosen_form() -> Form:
-    """The form that `$MOEC_CPU_FORM` names, else the fastest that this host runs."""
+def chosen_isa() -> InstructionSet:
+    """The instruction set that `$MOEC_CPU_FORM` names, else the fastest that this host runs."""
     name = os.environ.get("MOEC_CPU_FORM")
     if not name:
-        return next(form for form in FORMS.values() if not missing_flags(form))
-    if name not in FORMS:
-        raise TargetError(f"MOEC_CPU_FORM is {name!r}; the forms are {', '.join(FORMS)}")
-    return FORMS[name]
+        return next(isa for isa in INSTRUCTION_SETS.values() if not missing_flags(isa))
+    if name not in INSTRUCTION_SETS:
+        raise TargetError(f"MOEC_CPU_FORM is {name!r}; the instruction sets are {', '.join(INSTRUCTION_SETS)}")
+    return INSTRUCTION_SETS[name]
