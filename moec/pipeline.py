@@ -25,6 +25,7 @@ from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.ir.tile import TileKernel
 from moec.ir.verify import verify
+from moec.ir.warps import WARP_BITS
 from moec.passes.fusion.fuse import Fusion, fuse
 from moec.passes.graph.fold_norms import fold_norms
 from moec.passes.graph.simplify import simplify
@@ -75,7 +76,8 @@ def run_passes(
         return result
 
     checked("simplify", fusion.values.graph)
-    kernels = checked("lower", lower(fusion, inputs, outputs, dtype, max_tokens, schedule, target.keeps_packed))
+    warp = 0 if target.device == "cpu" else 2**WARP_BITS
+    kernels = checked("lower", lower(fusion, inputs, outputs, dtype, max_tokens, schedule, target.keeps_packed, warp))
     kernels = checked("split_k", split_k(kernels, schedule))
     kernels = checked("pack_launches", pack_launches(kernels, schedule, fusion.riders))
     program = replace(checked("tile", tile(kernels, schedule, target)), invariant=invariant)

@@ -68,9 +68,13 @@ def lower(
     max_tokens: int,
     schedule: Schedule,
     keep_packed: bool = False,
+    warp: int = 0,
 ) -> Program[Kernel]:
-    """`outputs`, unless it is empty, says where each result goes, in the order that the program gives them."""
-    graph, lowering = fusion.values.graph, _Lowering(fusion, inputs, outputs, dtype, max_tokens, schedule)
+    """`outputs`, unless it is empty, says where each result goes, in the order that the program gives them.
+
+    `warp` is how many of a GPU's threads can reduce with no barrier.
+    """
+    graph, lowering = fusion.values.graph, _Lowering(fusion, inputs, outputs, dtype, max_tokens, schedule, warp)
     for op in graph.ops:
         if keep_packed and isinstance(op, g.Decode):
             stored = (lowering.views[operand] for operand in op.operands)
@@ -108,7 +112,9 @@ class _Lowering:
         dtype: DType,
         max_tokens: int,
         schedule: Schedule,
+        warp: int,
     ) -> None:
+        self.warp = warp
         self.fusion, self.dtype, self.max_tokens, self.schedule = fusion, dtype, max_tokens, schedule
         self.graph = graph = fusion.values.graph
         self.tokens, self.sorts, self.stored = token_count(max_tokens), schedule.sorts, fusion.values.stored
@@ -259,9 +265,10 @@ class _Lowering:
                     {"sum": "add"}.get(op.kind, op.kind), over, read(first, *_index(first, {**at, op.over: (over,)}))
                 )
             case g.TopK():
-                return top_k(
-                    lambda e: read(first, point[0], e), self.over(first.dims[1], Role.whole), op.k, op.groups, point[1]
-                )
+                # A product's block chooses for one token, and its weights wait for the result.
+                warp = self.warp if self.problem(op).kind == Kind.gather_gemm else 0
+                choice = self.over(first.dims[1], Role.whole)
+                return top_k(lambda e: read(first, point[0], e), choice, op.k, op.groups, point[1], warp)
             case g.Take():
                 chosen = read(op.operands[1], *_index(op.operands[1], at))
                 position, dim = next((n, dim) for n, dim in enumerate(first.dims) if dim.name == op.dim)
