@@ -22,8 +22,8 @@ from moec.ir.formats import FORMATS
 from moec.ir.target import load_target
 from moec.runtime.definition import Definition
 from moec.runtime.layout import usual_layouts
+from moec.scheduling.buckets import bucket
 from moec.scheduling.predict import launch_times
-from moec.scheduling.shape import bucket
 from moec.spec import LayerSpec
 
 WORST = 10  # cells that are shown

@@ -11,8 +11,8 @@ from moec.ir.dtype import BF16
 from moec.runtime.check import TOLERANCE, compare, compare_gradients, random_inputs
 from moec.runtime.definition import Definition
 from moec.runtime.devices import default_device, resolve_target
+from moec.scheduling.buckets import bucket
 from moec.scheduling.model import model_of
-from moec.scheduling.shape import bucket
 
 # Sizes that suit TMA, and sizes that suit nothing.
 LAYERS = [

@@ -28,7 +28,7 @@ from moec.ir.dtype import BF16
 from moec.ir.target import load_target
 from moec.runtime.definition import Definition
 from moec.runtime.layout import usual_layouts
-from moec.scheduling.shape import bucket
+from moec.scheduling.buckets import bucket
 from moec.spec import LayerSpec
 
 WORKLOADS = ((LayerSpec(4096, 192, 128, 8), 1), (LayerSpec(2048, 768, 128, 8), 32768))

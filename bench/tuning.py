@@ -58,8 +58,8 @@ def main() -> None:
             os.environ |= {"MOEC_CACHE_DIR": folder, "MOEC_SCHEDULE_DIR": folder}
             start = time.monotonic()
             tuned = {found.tokens: found.record for found in moec.tune(spec)}
-            shape, work = Definition(spec).shape(BF16), Definition(spec).work(BF16, target)
-            print(f"{shape}: tuned {sum(map(bool, tuned.values()))} buckets in {time.monotonic() - start:.0f} s, cold")
+            work = Definition(spec).work(BF16, target)
+            print(f"{work}: tuned {sum(map(bool, tuned.values()))} buckets in {time.monotonic() - start:.0f} s, cold")
             for tokens in options.tokens:
                 race, outlines, finalists = Race(spec, tokens, device), model.outlines(work, target, tokens), []
                 # Launches run one after another, so the best of each makes the best of all.

@@ -18,7 +18,7 @@ import torch
 from moec.errors import TargetError
 from moec.ir.schedule import FAMILIES, TvmTiling
 from moec.runtime.check import compare
-from moec.scheduling.shape import bucket
+from moec.scheduling.buckets import bucket
 from tests.support.machines import MACHINES, SIMULATED_TVM
 from tests.support.strategies import calls, laid_out
 

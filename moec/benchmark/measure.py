@@ -30,11 +30,12 @@ from moec.errors import TargetError
 from moec.ir.dtype import DType
 from moec.ir.graph import Graph
 from moec.ir.interpret import interpret
+from moec.ir.problem import Kind
 from moec.runtime import layout
 from moec.runtime.check import learns
 from moec.runtime.compiled import CompiledLayer
 from moec.runtime.devices import resolve_target
-from moec.scheduling.shape import bucket
+from moec.scheduling.buckets import bucket
 from moec.spec import LayerSpec
 from moec.tuning.timing import Sampler, Timer
 from moec.tuning.workload import Weights, Workload
@@ -238,11 +239,16 @@ class Benchmark:
         schedule, origin = definition.best_schedule(model, self.target, bucket(tokens))
         packages = {self._peers[row.side, row.scope].package for row in rows if row.error is not None}
         packages |= {"torch", "triton" if self.target.device == "cuda" else "apache-tvm"}
-        shape = definition.shape(model)
-        fp8 = bool(shape.product_depth) and device.type == "cuda" and phase != "backward"
+        graph, work = definition.graph(), definition.work(model, self.target)
+        assert graph.lead is not None
+        hidden = graph.lead.dims[1].size or 1
+        # The experts' first product is the largest of those that gather tokens.
+        gathering = [problem.products[0] for problem in work.sorted if problem.kind == Kind.gather_gemm]
+        first = max(gathering, key=lambda product: product.cols, default=None)
+        fp8 = bool(first and first.fp8_depth) and device.type == "cuda" and phase != "backward"
         return Result(
             layer=self.name,
-            shape=[shape.hidden, shape.inner, shape.experts, shape.top_k],
+            shape=[hidden, first.cols if first else hidden, work.routing.experts, work.routing.top_k],
             tokens=tokens,
             dtype=str(dtype).removeprefix("torch."),
             routing=routing,

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moec.ir.dtype import DType
 from moec.ir.graph import TOKEN
 from moec.ir.interpret import interpret
 from moec.nn.load import count_load
@@ -50,7 +49,7 @@ class Measurement:
 
 def placement_for(spec: LayerSpec, routing: str, ranks: int, spare: int) -> Placement:
     """Planned on a sample of the routing that no timed call uses."""
-    ids = wanted_ids(routing, Definition(spec).shape(DType.float32), _PLANNING_TOKENS, 0)
+    ids = wanted_ids(routing, Definition(spec).routing, _PLANNING_TOKENS, 0)
     return plan_placement(count_load(ids, spec.experts) if routing != "uniform" else [1] * spec.experts, ranks, spare)
 
 
@@ -93,8 +92,8 @@ class ParallelBenchmark:
             if "token_ids" in given:
                 given["token_ids"].random_(len(given["hash_table"]), generator=generator)
         if routing != "uniform":
-            shape = self.op.definition.shape(DType.float32)
-            ids = wanted_ids(routing, shape, _PLANNING_TOKENS + ranks * count * tokens, 0)[_PLANNING_TOKENS:]
+            sizes = self.op.definition.routing
+            ids = wanted_ids(routing, sizes, _PLANNING_TOKENS + ranks * count * tokens, 0)[_PLANNING_TOKENS:]
             for given, own in zip(inputs, ids.view(ranks, count, tokens, -1)[rank], strict=True):
                 with torch.no_grad():
                     steered = self.sharding.local(given)

@@ -84,7 +84,7 @@ def bench(
         raise InputError(f"{spec}: peers, skewed routing and torchrun need a spec, and this is a graph")
     rivals, routings = select(peers or []) if is_spec else [], list(dict.fromkeys(routing or ["uniform"]))
     for name in routings:
-        check_routing(name, Definition(given).shape(model))
+        check_routing(name, Definition(given).routing)
     if plot:
         _check_plot(plot, simulate)
     device = torch.device("cpu" if simulate else chosen.device)

@@ -84,7 +84,7 @@ def check(
 
 
 def _family(definition: Definition, dtype: DType, target: Target, tokens: int) -> str:
-    from moec.scheduling.shape import bucket
+    from moec.scheduling.buckets import bucket
 
     return definition.best_schedule(dtype, target, bucket(tokens))[0].family
 

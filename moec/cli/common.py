@@ -178,7 +178,7 @@ def obstacle(
 
     from moec.ir.graph import ROW, TOKEN, Decode
 
-    graph, slots = definition.graph(), tokens * definition.shape(dtype).top_k
+    graph, slots = definition.graph(), tokens * definition.routing.top_k
     rows = {TOKEN: tokens, ROW: slots}
     sizes = {op: math.prod(dim.size or rows.get(dim, 1) for dim in op.dims) for op in graph.ops}
     decoded = {op: size for op, size in sizes.items() if isinstance(op, Decode)}

@@ -65,8 +65,8 @@ def compile(
     from moec.runtime.definition import Definition
     from moec.runtime.entry import full_backward
     from moec.runtime.layout import usual_layouts
+    from moec.scheduling.buckets import bucket
     from moec.scheduling.predict import launch_times
-    from moec.scheduling.shape import bucket
 
     definition = Definition(common.load_layer(spec, layer, weights, activations, dtype), backend=backend)
     vocabulary = vocabulary or getattr(definition.layer, "vocabulary", None) or 2**17

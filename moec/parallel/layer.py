@@ -20,7 +20,7 @@ from moec.parallel.weights import Sharding
 from moec.passes.graph.shard import per_expert
 from moec.runtime import layout
 from moec.runtime.definition import Definition
-from moec.scheduling.shape import MAX_TOKENS
+from moec.scheduling.buckets import MAX_TOKENS
 from moec.spec import LayerSpec
 from moec.torch_private import hide_from_ddp, under_fsdp
 

@@ -12,9 +12,9 @@ from moec.errors import InputError
 from moec.frontend.from_spec import OPTIONAL, build, split_entry
 from moec.ir.dtype import DType
 from moec.ir.formats import activation_group
-from moec.ir.graph import ROW, Graph, GroupedGemm, GroupedOuter, Linear, Outer, Permute
+from moec.ir.graph import ROW, Decode, Graph, GroupedGemm, GroupedOuter, Linear, Op, Outer, Permute, Quantize
 from moec.ir.kernel import Program
-from moec.ir.problem import Problem
+from moec.ir.problem import Problem, Routing
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.ir.tile import TileKernel
@@ -24,9 +24,9 @@ from moec.pipeline import Observer, fused, run_passes
 from moec.runtime.entry import Entry, full_backward, gradient_storage, in_fixed_order, phase_graph, with_ids
 from moec.runtime.layout import Layout, supplied, views
 from moec.scheduling import store, tvm_space, version1
+from moec.scheduling.buckets import bucket
 from moec.scheduling.choose import choose, complete, for_training
 from moec.scheduling.job import Work
-from moec.scheduling.shape import Shape, bucket
 from moec.spec import LayerSpec
 
 INVARIANT_BUCKET = 8192
@@ -105,8 +105,10 @@ class Definition:
     def record_key(
         self, dtype: DType, target: Target, entry: str = "forward", layouts: Layouts | None = None
     ) -> store.Key:
-        sizes = self.shape(dtype, entry, _packing(Entry.parse(entry), layouts))
-        return store.Key.of(self.work(dtype, target, entry, layouts), str(sizes), target)
+        parsed = Entry.parse(entry)
+        graph = self.graph(_whole(parsed), _packing(parsed, layouts))
+        sizes = version1.layer_name(graph, dtype, parsed.phase == "backward")
+        return store.Key.of(self.work(dtype, target, entry, layouts), sizes, target)
 
     def best_schedule(
         self, dtype: DType, target: Target, tokens: int, entry: str = "forward", layouts: Layouts | None = None
@@ -117,19 +119,27 @@ class Definition:
         asked = dtype, target, entry, layouts
         return choose(self.work(*asked), self.record_key(*asked), target, tokens)
 
-    def shape(self, dtype: DType, entry: str = "forward", given: Collection[str] | None = None) -> Shape:
-        parsed = Entry.parse(entry)
-        shape = Shape.of(self.graph(_whole(parsed), given), dtype)
-        return replace(shape, backward=True, fp8_products=False) if parsed.phase == "backward" else shape
+    @property
+    def routing(self) -> Routing:
+        return routing_of(self.graph())
 
     def formats(self, target: Target) -> str:
         """The packed weights and their products, in words; empty if nothing is packed."""
-        shape = Shape.of(self.graph(fp8=target.fp8), DType.bfloat16)
-        if not shape.packed:
+        ops = self.graph(fp8=target.fp8).ops
+        if not any(isinstance(op, Decode) for op in ops):
             return ""
-        routed, shared = (name.replace("model", "unpacked") for name in (shape.weights, shape.shared_weights))
-        parts = [f"{routed} weights", *[f"{shared} shared expert"] * bool(shape.shared and shared != routed)]
-        return ", ".join(parts + ["FP8 products" if shape.fp8_products else "weight-only"] * ("fp8" in routed + shared))
+
+        def format_of(kind: type[Op]) -> str:
+            weights = [op.operands[1] for op in ops if type(op) is kind]
+            return next((op.format.name for op in weights if isinstance(op, Decode)), "unpacked" if weights else "")
+
+        routed, shared = format_of(GroupedGemm), format_of(Linear)
+        parts = [f"{routed or shared} weights"]
+        if isinstance(self.layer, LayerSpec) and self.layer.shared and shared != routed:
+            parts.append(f"{shared} shared expert")
+        if "fp8" in routed + shared:
+            parts.append("FP8 products" if any(isinstance(op, Quantize) for op in ops) else "weight-only")
+        return ", ".join(parts)
 
     def plan(
         self,

@@ -23,7 +23,7 @@ from moec.runtime.devices import default_device, resolve_target
 from moec.runtime.entry import full_backward
 from moec.runtime.traced import TracedLayer
 from moec.scheduling import store
-from moec.scheduling.shape import bucket
+from moec.scheduling.buckets import bucket
 from moec.spec import LayerSpec
 from moec.tuning.candidates import Builders
 from moec.tuning.measure import Setting
@@ -80,15 +80,14 @@ def tune(
     if definition.simulate:
         target = replace(target, model=f"simulated {target.name}")  # so that no real call takes these for measured
     entry = full_backward(definition.graph(), model) if backward else "forward"
-    shape = definition.shape(model, entry)
-    check_routing(routing, shape)
+    check_routing(routing, definition.routing)
     work, key, folder = (
         definition.work(model, target, entry),
         definition.record_key(model, target, entry),
         store.user_folder(),
     )
     own, shipped = store.read(folder, key), store.read(data_folder("schedules"), key)
-    recorded = routing if isinstance(routing, str) else tuple(map(tuple, routing.reshape(-1, shape.top_k).tolist()))
+    recorded = routing if isinstance(routing, str) else tuple(map(tuple, routing.flatten(0, -2).tolist()))
     label = (
         routing if isinstance(routing, str) else f"recorded {hashlib.sha256(repr(recorded).encode()).hexdigest()[:8]}"
     )

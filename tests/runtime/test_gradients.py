@@ -24,7 +24,7 @@ from moec.runtime.check import TOLERANCE, compare_gradients
 from moec.runtime.definition import Definition
 from moec.runtime.entry import full_backward
 from moec.runtime.layout import usual_layouts
-from moec.scheduling.shape import MAX_TOKENS
+from moec.scheduling.buckets import MAX_TOKENS
 from moec.spec import PRESETS, LayerSpec
 from tests.support.machines import SMALL, TOKENS, assert_close, assert_exact, offset, only, sample_on_cpu
 from tests.support.strategies import laid_out, training_calls

@@ -17,7 +17,7 @@ from moec.ir.tile import Pointer, exprs
 from moec.runtime.call import cached_plan
 from moec.runtime.definition import Definition
 from moec.runtime.layout import usual_layouts
-from moec.scheduling.shape import MAX_TOKENS
+from moec.scheduling.buckets import MAX_TOKENS
 from tests.support.machines import SMALL, TOKENS, assert_close, assert_exact, offset, only
 
 GROUPED = SMALL.replace(score="sigmoid", selection_bias=True, groups=(2, 1))

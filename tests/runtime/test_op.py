@@ -111,7 +111,7 @@ def test_the_same_call_gives_the_same_bits(machine, family):
 
 
 def test_a_long_call_runs_in_slices(simulated, monkeypatch, fresh_calls):
-    monkeypatch.setattr("moec.scheduling.shape.MAX_TOKENS", 16)
+    monkeypatch.setattr("moec.scheduling.buckets.MAX_TOKENS", 16)
     counts, runner = [], Executable.runner
     monkeypatch.setattr(Executable, "runner", lambda self, n, *rest: counts.append(n) or runner(self, n, *rest))
     op = simulated.compile(SMALL)

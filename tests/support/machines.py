@@ -14,8 +14,8 @@ from moec.ir.target import load_target, targets
 from moec.runtime import layout
 from moec.runtime.check import TOLERANCE, compare, distance, random_inputs
 from moec.runtime.definition import Definition
+from moec.scheduling.buckets import MAX_TOKENS, bucket
 from moec.scheduling.model import model_of
-from moec.scheduling.shape import MAX_TOKENS, bucket
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 # Builds are slow, so by default a few sweeps take a sample. With this set they take everything, in about an hour.
