@@ -19,7 +19,8 @@ from moec.backends.cuda.triton.frontend import LANGUAGE_LOCK
 
 INSTRUCTION_BYTES = 16
 
-_LINE = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(?:@(\S+) )?([^\s;]+) ?([^;]*?)\s*;", re.MULTILINE)
+# Some releases follow Blackwell's operands with notes on scheduling, such as `&req={0} ?trans5`.
+_LINE = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(?:@(\S+) +)?([^\s;]+) *([^;&?]*?)\s*[;&?]", re.MULTILINE)
 _PREDICATE = re.compile(r"!?U?P[0-9T]")
 # These begin with a register that they only read.
 _NO_RESULT = ("WARPSYNC", "NANOSLEEP", "RET", "BAR", "BRX", "CALL", "USETMAXREG", "UTMA")

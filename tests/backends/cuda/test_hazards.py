@@ -14,7 +14,7 @@ from moec.backends.cuda.build import build
 from moec.backends.cuda.hazards import hazards
 from moec.backends.cuda.launch import Binary, TensorMapParam
 from moec.backends.cuda.launcher import Launcher
-from moec.backends.cuda.sass import disassemble
+from moec.backends.cuda.sass import Code, disassemble
 from moec.backends.cuda.triton import build as triton_build
 from moec.backends.cuda.triton import mend
 from moec.bundles import bundle
@@ -99,6 +99,11 @@ def test_chained_products_on_blackwell():
     binary = next(triton_build.candidates(replace(chained, capability=100)))
     apart = binary.ttgir.count("ttng.tmem_alloc") > 1  # as they are before Triton 3.9
     assert broken(binary) == ["a pipelined loop passes one sum between two products"] * apart
+
+
+def test_notes_on_scheduling_are_no_operands():
+    code = Code("/*0000*/ @!P0 BRA 0x20   &req={0}  ?trans5;\n/*0010*/ EXIT   ?trans5;\n/*0020*/ EXIT ;")
+    assert code.successors == [[2, 1], [], []]
 
 
 def test_missing_barriers_are_put_in():
