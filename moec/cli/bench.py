@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moec.cli import common
+from moec.cli.options import Options, TokenCounts, with_options
 from moec.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,22 +42,15 @@ Spare = Annotated[
 ]
 
 
+@with_options
 def bench(
-    spec: common.Spec,
-    layer: common.Layer = None,
-    target: common.TargetName = "auto",
-    backend: common.Backend = "auto",
-    tokens: common.TokenCounts = None,
-    dtype: common.DTypeName = "bf16",
-    weights: common.Weights = None,
-    activations: common.Activations = None,
-    backward: common.Backward = False,
+    options: Options,
+    tokens: TokenCounts = None,
     peers: Peers = None,
     routing: Routings = None,
     thorough: Thorough = False,
     plot: Plot = None,
     spare: Spare = None,
-    as_json: common.Json = False,
 ) -> None:
     """Time the layer beside its peers and the hardware's floor.
 
@@ -64,8 +58,8 @@ def bench(
     checks outputs and gives no time. With --backward, training's forward and backward passes are timed apart.
     Under torchrun, the processes share the experts, and the time is split into exchange and compute.
     """
-    given, model = common.load_layer(spec, layer, weights, activations, dtype), common.load_dtype(dtype)
-    chosen, simulate = common.where(target, backend)
+    (given, model), title = options.load(), options.spec
+    chosen, simulate = common.where(options.target, options.backend)
 
     import torch
 
@@ -81,7 +75,7 @@ def bench(
 
     is_spec, distributed = isinstance(given, LayerSpec), "TORCHELASTIC_RUN_ID" in os.environ
     if not is_spec and (distributed or select(peers or ["none"]) or routing not in (None, [], ["uniform"])):
-        raise InputError(f"{spec}: peers, skewed routing and torchrun need a spec, and this is a graph")
+        raise InputError(f"{title}: peers, skewed routing and torchrun need a spec, and this is a graph")
     rivals, routings = select(peers or []) if is_spec else [], list(dict.fromkeys(routing or ["uniform"]))
     for name in routings:
         check_routing(name, Definition(given).routing)
@@ -95,28 +89,30 @@ def bench(
         if peers or thorough or plot:
             raise InputError("under torchrun there are no peers and no plot")
         with parallel.joined(device):
-            where = chosen, backend, simulate
-            return parallel.bench(spec, given, model, where, counts, routings, spare, backward, as_json)
+            where = chosen, options.backend, simulate
+            return parallel.bench(
+                title, given, model, where, counts, routings, spare, options.backward, options.as_json
+            )
     if spare is not None:
         raise InputError("--spare places experts on several processes; start them with torchrun")
     if obstacle := common.obstacle(Definition(given), model, max(counts), device.type, simulate):
         if not simulate:
-            raise InputError(f"{spec} at {max(counts)} tokens {obstacle}")
-        given, spec = common.shrink(given, obstacle)[0], f"{spec}, shrunk"
+            raise InputError(f"{title} at {max(counts)} tokens {obstacle}")
+        given, title = common.shrink(given, obstacle)[0], f"{title}, shrunk"
 
-    op = compile(given, chosen.name, backend, simulate)
+    op = compile(given, chosen.name, options.backend, simulate)
     kind = Benchmark if is_spec else GraphBenchmark
-    benchmark = kind(spec, op, rivals, model.to_torch(), device, thorough=thorough, train=backward)
+    benchmark = kind(title, op, rivals, model.to_torch(), device, thorough=thorough, train=options.backward)
     results = [
         benchmark.measure(count, name, phase) for name in routings for count in counts for phase in benchmark.phases
     ]
     for result in results:
         benchmark.profile(result)
 
-    if as_json:
+    if options.as_json:
         common.print_json({"results": [result.to_dict() for result in results]})
     else:
-        print(f"{spec}, {common.precision(model, results[0].formats)}. {report.provenance(results[0])}")
+        print(f"{title}, {common.precision(model, results[0].formats)}. {report.provenance(results[0])}")
         for result in results:
             print(f"\n{report.heading(result)}")
             _print(report.sides(result))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from moec.cli import common
+from moec.cli.options import Options, TokenCounts, with_options
 from moec.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,25 +21,18 @@ _LADDER = (1, 3, 13, 50, 200, 900, 2000, 4000, 8000, 16000, 32000)
 _SIMULATED_TOKENS = 8192
 
 
+@with_options
 def check(
-    spec: common.Spec,
-    layer: common.Layer = None,
-    target: common.TargetName = "auto",
-    backend: common.Backend = "auto",
-    tokens: common.TokenCounts = None,
-    dtype: common.DTypeName = "bf16",
-    weights: common.Weights = None,
-    activations: common.Activations = None,
-    backward: common.Backward = False,
-    as_json: common.Json = False,
+    options: Options,
+    tokens: TokenCounts = None,
 ) -> None:
     """Compare the generated kernels with the reference.
 
     They run on this machine's GPU, or else on its CPU. A GPU target with no GPU is simulated. By default, there is a
     token count for each family of schedules. With --backward, every gradient is compared too.
     """
-    given, model = common.load_layer(spec, layer, weights, activations, dtype), common.load_dtype(dtype)
-    chosen, simulate = common.where(target, backend)
+    given, model = options.load()
+    chosen, simulate = common.where(options.target, options.backend)
 
     from moec.runtime.check import compare, compare_gradients, random_inputs
     from moec.runtime.compiled import compile
@@ -49,16 +43,16 @@ def check(
         raise InputError(f"with no GPU, {chosen.name} is simulated, and that takes at most {_SIMULATED_TOKENS} tokens")
     counts = tokens or _counts(Definition(given), model, chosen, simulate)
     shrunk = None
-    if obstacle := common.obstacle(Definition(given), model, max(counts), device, simulate, backward):
+    if obstacle := common.obstacle(Definition(given), model, max(counts), device, simulate, options.backward):
         given, shrunk = common.shrink(given, obstacle)
         counts = tokens or _counts(Definition(given), model, chosen, simulate)
-        if obstacle := common.obstacle(Definition(given), model, max(counts), device, simulate, backward):
+        if obstacle := common.obstacle(Definition(given), model, max(counts), device, simulate, options.backward):
             raise InputError(f"at {max(counts)} tokens, even a shrunk layer {obstacle}")
-    op = compile(given, chosen.name, backend, simulate)
+    op = compile(given, chosen.name, options.backend, simulate)
     formats = op.definition.formats(chosen)
-    if not as_json:
+    if not options.as_json:
         place = "simulated on the CPU" if simulate else f"run on {device}"
-        print(f"{spec} for {chosen.name}, {place}: {common.precision(model, formats)}")
+        print(f"{options.spec} for {chosen.name}, {place}: {common.precision(model, formats)}")
         print(f"{shrunk}\n" if shrunk else "", flush=True)
 
     calls: list[dict[str, Any]] = []
@@ -67,14 +61,20 @@ def check(
         found = compare(op, tensors)
         family = _family(op.definition, model, chosen, count)
         call, passed = {"tokens": count, "family": family, **asdict(found)}, found.passed
-        if backward:
+        if options.backward:
             errors, allowed = compare_gradients(op, tensors), 2 * found.tolerance
             call |= {"gradients": errors, "gradient_tolerance": allowed}
             passed = passed and all(error <= allowed for error in errors.values())
         calls.append(call | {"passed": passed})
     failed = [str(call["tokens"]) for call in calls if not call["passed"]]
-    if as_json:
-        run = {"spec": spec, "target": chosen.name, "dtype": model.name, "simulated": simulate, "shrunk": shrunk}
+    if options.as_json:
+        run = {
+            "spec": options.spec,
+            "target": chosen.name,
+            "dtype": model.name,
+            "simulated": simulate,
+            "shrunk": shrunk,
+        }
         common.print_json(run | {"formats": formats, "calls": calls, "passed": not failed})
     else:
         common.print_table([key.replace("_", " ") for key in calls[0]], (list(call.values()) for call in calls))

@@ -1,4 +1,4 @@
-"""Options and helpers that the commands share. Nothing slow is imported until a helper is called."""
+"""Helpers that the commands share. Nothing slow is imported until a helper is called."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from moec.errors import InputError, SpecError, TargetError
 
@@ -22,50 +20,10 @@ if TYPE_CHECKING:
     from moec.spec import LayerSpec
 
 DEFAULT_GPU = "h100"
-MAX_TOKENS = 2**31 - 1
 
 _SIMULATED_WEIGHTS = 2**21  # elements; more take the simulator minutes
 _MEMORY_SHARE = 0.7
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
-Spec = Annotated[
-    str,
-    typer.Argument(
-        metavar="SPEC", help="A preset, config.json, model folder, hub id, .toml spec, .mlir graph or file.py:name."
-    ),
-]
-Layer = Annotated[
-    int | None, typer.Option("--layer", metavar="N", help="Which of a model's layers; by default, its ordinary kind.")
-]
-TargetName = Annotated[
-    str, typer.Option("--target", metavar="NAME", help="cpu, or a GPU such as h100 or a100; auto suits this machine.")
-]
-Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help="triton or tvm; auto is the target's own.")]
-Tokens = Annotated[int, typer.Option("--tokens", metavar="N", min=1, max=MAX_TOKENS, help="Tokens in a call.")]
-TokenCounts = Annotated[
-    list[int] | None,
-    typer.Option("--tokens", metavar="N", min=1, max=MAX_TOKENS, help="Tokens in a call; may be repeated."),
-]
-DTypeName = Annotated[str, typer.Option("--dtype", metavar="NAME", help="bf16, fp16 or fp32.")]
-Weights = Annotated[
-    str | None,
-    typer.Option(
-        "--weights",
-        metavar="FORMAT",
-        help="In place of the config's: bf16 (unpacked, in --dtype), fp8, mxfp4, int4, fp8_64, fp8_32 or fp8_channel.",
-    ),
-]
-Activations = Annotated[
-    str | None,
-    typer.Option(
-        "--activations",
-        metavar="NAME",
-        help="For FP8 weights on a GPU: fp8 for FP8 products, or bf16 for weight-only. By default, what an FP8 config "
-        "asks for, and otherwise fp8.",
-    ),
-]
-Backward = Annotated[bool, typer.Option("--backward", help="The backward kernels, for every gradient.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 
 
 def load_layer(
@@ -81,16 +39,33 @@ def load_layer(
         return _load_spec(source, layer, weights, activations)
     if layer is not None:
         raise InputError(f"{source}: this is one layer, so it takes no --layer")
-    if weights is not None or activations is not None:
-        raise InputError(f"{source}: a graph's types name its formats, so it takes neither --weights nor --activations")
+    if _format("--activations", activations, ["fp8"]) == "fp8":
+        raise InputError(f"{source}: FP8 products need a spec, or a graph that has `quantize`; drop --activations")
+    found: LayerSpec | Graph
     if file.lower().endswith(".mlir"):
         from moec.frontend.from_text import load_graph
 
-        return load_graph(source)
+        found = load_graph(source)
+    else:
+        from moec.cli.python import load_python
 
-    from moec.cli.python import load_python
+        found = load_python(file, name, load_dtype(dtype).to_torch())
+    return _in_format(found, weights)
 
-    return load_python(file, name, load_dtype(dtype).to_torch())
+
+def _in_format(layer: LayerSpec | Graph, weights: str | None) -> LayerSpec | Graph:
+    """Weight-only, as `moec.quantize` packs it."""
+    from moec.ir.formats import FORMATS
+    from moec.ir.graph import Decode, Graph
+    from moec.passes.graph.pack import expert_weights, packed
+
+    if (form := _format("--weights", weights, FORMATS)) is None:
+        return layer
+    if not isinstance(layer, Graph):
+        return layer.quantized(form)
+    if form == "model" and not any(isinstance(op, Decode) for op in layer.ops):
+        return layer
+    return packed(layer, expert_weights(layer), form)
 
 
 def _load_spec(source: str, layer: int | None, weights: str | None, activations: str | None) -> LayerSpec:

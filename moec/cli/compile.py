@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from moec.cli import common
+from moec.cli.options import Options, Tokens, with_options
 from moec.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,16 +29,10 @@ _COLUMNS = {
 }
 
 
+@with_options
 def compile(
-    spec: common.Spec,
-    layer: common.Layer = None,
-    target: common.TargetName = "auto",
-    backend: common.Backend = "auto",
-    tokens: common.Tokens = 4096,
-    dtype: common.DTypeName = "bf16",
-    weights: common.Weights = None,
-    activations: common.Activations = None,
-    backward: common.Backward = False,
+    options: Options,
+    tokens: Tokens = 4096,
     out: Annotated[
         Path | None, typer.Option("--out", metavar="DIR", help="Write a bundle, and each launch's source and binary.")
     ] = None,
@@ -53,7 +48,6 @@ def compile(
         typer.Option("--vocabulary", metavar="N", min=1, max=2**24, help="Rows of a hash-routed layer's table."),
     ] = None,
     print_ir: Annotated[bool, typer.Option("--print-ir", help="Also print the three levels of IR.")] = False,
-    as_json: common.Json = False,
 ) -> None:
     """Lower a layer, build its kernels and report on each.
 
@@ -68,12 +62,16 @@ def compile(
     from moec.scheduling.buckets import bucket
     from moec.scheduling.predict import launch_times
 
-    definition = Definition(common.load_layer(spec, layer, weights, activations, dtype), backend=backend)
+    given, model = options.load()
+    definition = Definition(given, backend=options.backend)
     vocabulary = vocabulary or getattr(definition.layer, "vocabulary", None) or 2**17
-    model = common.load_dtype(dtype)
-    chosen = (common.local_gpu() or load_target(common.DEFAULT_GPU)) if target == "auto" else load_target(target)
+    chosen = (
+        (common.local_gpu() or load_target(common.DEFAULT_GPU))
+        if options.target == "auto"
+        else load_target(options.target)
+    )
     if chosen.device == "cpu":
-        chosen = common.where(chosen.name, backend)[0]  # this very CPU, whose tuned schedules count
+        chosen = common.where(chosen.name, options.backend)[0]  # this very CPU, whose tuned schedules count
     if out is not None:
         out = out.expanduser()
         prepare(out)
@@ -86,7 +84,7 @@ def compile(
             levels[_SHOWN_LEVELS.get(name, "tile")] = ir
 
     most = bucket(tokens)
-    entry = full_backward(definition.graph(), model) if backward else "forward"
+    entry = full_backward(definition.graph(), model) if options.backward else "forward"
     layouts = usual_layouts(definition.graph(entry), model, vocabulary)
     plan = definition.plan(entry, layouts, chosen, most, observe=observe)
     reports = plan.executable.report(min(tokens, most))
@@ -95,13 +93,13 @@ def compile(
         audits = [report.facts for report in reports]
         times = [round(us, 2) for us in launch_times(plan.problems, plan.schedule, chosen, min(tokens, most), audits)]
     result: dict[str, Any] = {
-        "spec": spec,
+        "spec": options.spec,
         "target": chosen.name,
-        "backend": chosen.backend if backend == "auto" else backend,
+        "backend": chosen.backend if options.backend == "auto" else options.backend,
         "dtype": model.name,
         "formats": definition.formats(chosen),
         "tokens": tokens,
-        "backward": backward,
+        "backward": options.backward,
         "bucket": most,
         "schedule": {"origin": plan.origin, **plan.schedule.to_dict()},
         "predicted_us": None if None in times else round(sum(times), 2),
@@ -127,11 +125,11 @@ def compile(
             for position, report in enumerate(reports, 1)
             for suffix, data in report.files.items()
         }
-        files |= bundle_files(calls, chosen, min_tokens, tokens, entries or (), backward)
+        files |= bundle_files(calls, chosen, min_tokens, tokens, entries or (), options.backward)
         result["files"] = list(map(str, replace_files(out, files)))
     if print_ir:
         result["ir"] = {level: to_text(ir) for level, ir in levels.items()}
-    common.print_json(result) if as_json else _show(result, reports)
+    common.print_json(result) if options.as_json else _show(result, reports)
 
 
 def _show(result: dict[str, Any], reports: list[KernelReport]) -> None:

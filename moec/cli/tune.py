@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from moec.cli import common
+from moec.cli.options import Options, TokenCounts, with_options
 from moec.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,28 +19,21 @@ if TYPE_CHECKING:
     from moec.tuning.tune import Tuned
 
 
+@with_options
 def tune(
-    spec: common.Spec,
-    layer: common.Layer = None,
-    target: common.TargetName = "auto",
-    backend: common.Backend = "auto",
-    tokens: common.TokenCounts = None,
-    dtype: common.DTypeName = "bf16",
-    weights: common.Weights = None,
-    activations: common.Activations = None,
+    options: Options,
+    tokens: TokenCounts = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="Stop after this long.")] = 120.0,
     routing: Annotated[
         str, typer.Option(metavar="KIND", help="uniform, skewed, or a .npy file of recorded ids, [n, k].")
     ] = "uniform",
-    backward: common.Backward = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Search from the start, instead of resuming.")] = False,
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Rehearse a GPU's search on the CPU. No real call uses the result.")
     ] = False,
-    as_json: common.Json = False,
 ) -> None:
     """Find and store this machine's best schedules."""
-    source, model = common.load_layer(spec, layer, weights, activations, dtype), common.load_dtype(dtype)
+    source, model = options.load()
 
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -47,7 +41,7 @@ def tune(
     import moec
     from moec.runtime.devices import default_device, resolve_target
 
-    op, start = moec.compile(source, target, backend, simulate), time.monotonic()
+    op, start = moec.compile(source, options.target, options.backend, simulate), time.monotonic()
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -60,14 +54,16 @@ def tune(
             if not console.is_terminal:
                 console.print(news, highlight=False)
 
-        options: dict[str, Any] = {"budget": budget, "routing": _routing(routing), "fresh": fresh, "progress": show}
-        results = moec.tune(op, tokens or None, dtype=model.to_torch(), backward=backward, **options)
+        search: dict[str, Any] = {"budget": budget, "routing": _routing(routing), "fresh": fresh, "progress": show}
+        results = moec.tune(op, tokens or None, dtype=model.to_torch(), backward=options.backward, **search)
     rows = [_row(result, simulate) for result in results]
-    formats = op.definition.formats(resolve_target(target, default_device(None, target, simulate), simulate))
-    if as_json:
+    formats = op.definition.formats(
+        resolve_target(options.target, default_device(None, options.target, simulate), simulate)
+    )
+    if options.as_json:
         common.print_json({"file": str(results[0].file), "simulated": simulate, "formats": formats, "buckets": rows})
         return
-    print(f"{spec}: {common.precision(model, formats)}\n")
+    print(f"{options.spec}: {common.precision(model, formats)}\n")
     common.print_table(
         ("tokens", "family", "µs (measured)", "timed", "dropped"),
         (

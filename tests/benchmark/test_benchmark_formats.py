@@ -66,7 +66,7 @@ def test_an_override_passes_a_refused_format_and_keeps_weight_only_fp8(tmp_path)
     [
         (["olmoe", "--weights", "nf4"], "'nf4' is unknown; the choices are bf16, fp8,"),
         (["olmoe", "--activations", "fp8"], "add --weights fp8"),
-        (["layer.mlir", "--weights", "fp8"], "neither --weights"),
+        (["layer.mlir", "--activations", "fp8"], "FP8 products need a spec"),
     ],
 )
 def test_a_wrong_format_is_one_line(command, arguments, cause, capsys):

@@ -43,6 +43,11 @@ def test_check(run, name):
     assert result["passed"] and "down" in result["calls"][0]["gradients"]
 
 
+def test_packed_weights(run):
+    result = run("check", "layer.py:op", "--target", "h100", "--tokens", "3", "--weights", "int4")
+    assert result["passed"] and result["formats"] == "int4 weights"
+
+
 def test_a_bundle_from_the_command_serves_the_module(run, monkeypatch):
     monkeypatch.setattr("moec.runtime.loaded._loaded", {})
     run("compile", "layer.py:block", "--target", "cpu", "--tokens", "1", "--out", "out")
