@@ -60,6 +60,26 @@ def _nibbles(words: Tensor) -> Tensor:
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
+def compressed_zeros(words: Tensor) -> Tensor:
+    """compressed-tensors' zero points, eight rows to a word, as a byte each."""
+    return _nibbles(words.mT).mT
+
+
+def gptq_codes(words: Tensor) -> Tensor:
+    """[in / 8, out] words to [out, in / 2] bytes."""
+    return words.mT.contiguous().view(torch.uint8)
+
+
+def awq_zeros(words: Tensor) -> Tensor:
+    """[n, out / 8] words to [out, n] bytes."""
+    return _nibbles(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT
+
+
+def awq_codes(words: Tensor) -> Tensor:
+    codes = awq_zeros(words)
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
 @dataclass(frozen=True)
 class Stored:
     """Matrices that a checkpoint holds row by row, as the op does, or nearly so."""
@@ -145,7 +165,7 @@ class Stored:
         if self.form.scale_dtype:
             parts[0] = parts[0].view(self.form.scale_dtype.to_torch())
         if self.form.zero_points and parts[1].dtype == torch.int32:  # eight rows to a word
-            parts[1] = _nibbles(parts[1].mT).mT[..., : self.shape[-2], :]
+            parts[1] = compressed_zeros(parts[1])[..., : self.shape[-2], :]
         elif self.form.zero_points and parts[1].dtype == torch.int8:
             parts[1] = (parts[1] + 8).view(torch.uint8)
         return [codes, *parts]
@@ -177,7 +197,7 @@ class _Gptq(Stored):
         return super()._matters(name)
 
     def _codes(self, words: Tensor) -> Tensor:
-        return words.mT.contiguous().view(torch.uint8)
+        return gptq_codes(words)
 
     def _zeros(self, words: Tensor) -> Tensor:
         # The first version of the format stores each less one, subtracted from the word as a whole.
@@ -201,8 +221,7 @@ class _Awq(_Gptq):
         return columns, rows // 8
 
     def _zeros(self, words: Tensor) -> Tensor:
-        return _nibbles(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT
+        return awq_zeros(words)
 
     def _codes(self, words: Tensor) -> Tensor:
-        codes = self._zeros(words)
-        return codes[..., 0::2] | codes[..., 1::2] << 4
+        return awq_codes(words)

@@ -17,6 +17,8 @@ from moec.errors import MoecError
 # typer gives this class no name of its own, and releases differ in where it lives.
 UsageError: Any = typer.BadParameter.__base__
 
+_FOR_SOME_OPTIONS = {"pyparsing": "a graph", "matplotlib": "--plot"}
+
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(compile)
 app.command()(check)
@@ -39,6 +41,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(error.format_message(), 2)
     except (MoecError, OSError) as error:
         return _fail(str(error), 1)
+    except ModuleNotFoundError as error:  # as where moec was installed with --no-deps
+        missing = (error.name or "").partition(".")[0]
+        if missing not in _FOR_SOME_OPTIONS:
+            raise
+        return _fail(f"{_FOR_SOME_OPTIONS[missing]} needs {missing}: pip install {missing}", 1)
     except (KeyboardInterrupt, typer.Abort):
         return 130
 

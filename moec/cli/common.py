@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -142,7 +143,7 @@ def where(name: str, backend: str) -> tuple[Target, bool]:
     if gpu := local_gpu():
         return gpu, False
     native = [target for target in targets().values() if target.device == "cpu" and backend in ("auto", target.backend)]
-    return (native[0], False) if native else (load_target(DEFAULT_GPU), True)
+    return (native[0], False) if native and find_spec(native[0].backend) else (load_target(DEFAULT_GPU), True)
 
 
 def obstacle(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moec.cli import common
+from moec.cli import common, serving
 from moec.cli.options import Options, Tokens, with_options
 from moec.errors import InputError
 
@@ -47,6 +47,9 @@ def compile(
         int | None,
         typer.Option("--vocabulary", metavar="N", min=1, max=2**24, help="Rows of a hash-routed layer's table."),
     ] = None,
+    shard: serving.Shard = 1,
+    vllm: serving.Vllm = False,
+    expert_parallel: serving.ExpertParallel = False,
     print_ir: Annotated[bool, typer.Option("--print-ir", help="Also print the three levels of IR.")] = False,
 ) -> None:
     """Lower a layer, build its kernels and report on each.
@@ -62,7 +65,10 @@ def compile(
     from moec.scheduling.buckets import bucket
     from moec.scheduling.predict import launch_times
 
+    if vllm and (options.backward or entries):
+        raise InputError("--vllm chooses the entry points, so it takes neither --backward nor --entry")
     given, model = options.load()
+    given, held = serving.rank_layer(given, shard, vllm, expert_parallel)
     definition = Definition(given, backend=options.backend)
     vocabulary = vocabulary or getattr(definition.layer, "vocabulary", None) or 2**17
     chosen = (
@@ -86,6 +92,8 @@ def compile(
     most = bucket(tokens)
     entry = full_backward(definition.graph(), model) if options.backward else "forward"
     layouts = usual_layouts(definition.graph(entry), model, vocabulary)
+    if vllm:
+        calls, entry, layouts = serving.plugin_calls(definition, model, chosen, held)
     plan = definition.plan(entry, layouts, chosen, most, observe=observe)
     reports = plan.executable.report(min(tokens, most))
     times: list[Any] = [None] * len(reports)  # a CPU's model only ranks
@@ -119,7 +127,7 @@ def compile(
         from moec.runtime.export import bundle_files
         from moec.runtime.kinds import examples
 
-        calls = examples(CompiledLayer(definition), {}, model.to_torch(), vocabulary)
+        calls = calls if vllm else examples(CompiledLayer(definition), {}, model.to_torch(), vocabulary)
         files = {
             f"{position}_{report.name}{suffix}": data
             for position, report in enumerate(reports, 1)

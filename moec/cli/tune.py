@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moec.cli import common
+from moec.cli import common, serving
 from moec.cli.options import Options, TokenCounts, with_options
 from moec.errors import InputError
 
@@ -31,9 +31,12 @@ def tune(
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Rehearse a GPU's search on the CPU. No real call uses the result.")
     ] = False,
+    shard: serving.Shard = 1,
+    vllm: serving.Vllm = False,
 ) -> None:
     """Find and store this machine's best schedules."""
     source, model = options.load()
+    source, _ = serving.rank_layer(source, shard, vllm)
 
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn

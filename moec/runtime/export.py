@@ -76,6 +76,7 @@ def bundle_files(
     for example in examples:
         # Whoever has the layer may also ask how it routes, which costs few further kernels.
         routes = example.entry == "forward" and isinstance(definition.layer, LayerSpec)
+        routes &= "router_logits" not in example.tensors
         for kind in kinds.of(example, target, entries, backward) + kinds.of(example, target, ["route"] * routes):
             found[replace(kind, definition=text, tf32=kind.tf32 and target.device == "cuda")] = None
     needed = [(kind, size) for kind in found for size in kinds.buckets(kind, min_tokens, max_tokens)]

@@ -45,7 +45,7 @@ def find(asked: Definition, target: Target, entry: str, layouts: Layouts, tf32: 
             raise BundleError(f"the bundle {own.folder} holds kernels for another layer, or for another GPU than this")
         return _variant(own, entry, layouts, tf32, tokens)
     wanted = entry, layouts, tf32, tokens
-    variants = (variant for held in _serving(asked, target) for variant in held.variants)
+    variants = (variant for held in serving(asked, target) for variant in held.variants)
     return next((one for one in variants if (one.entry, one.layouts, one.tf32, one.max_tokens) == wanted), None)
 
 
@@ -54,7 +54,7 @@ def stand_in(
 ) -> Variant | None:
     """For a process that cannot build: a loaded bundle's kernels for more tokens, or an error on what it lacks."""
     lacks = None
-    for held in _serving(asked, target):
+    for held in serving(asked, target):
         try:
             return _variant(held, entry, layouts, tf32 and target.device == "cuda", tokens)
         except BundleError as error:
@@ -64,8 +64,8 @@ def stand_in(
     return None
 
 
-def _serving(asked: Definition, target: Target) -> list[Bundle]:
-    """The latest first."""
+def serving(asked: Definition, target: Target) -> list[Bundle]:
+    """The loaded bundles that have this layer's kernels for this device, the latest first."""
     return [] if asked.simulate else [one for one in reversed(list(_loaded.values())) if _serves(one, asked, target)]
 
 

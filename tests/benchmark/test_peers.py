@@ -40,9 +40,9 @@ def no_gpu_needed(monkeypatch):
 @pytest.fixture
 def vllm(monkeypatch):
     pytest.importorskip("vllm")
-    vllm_ops.install(monkeypatch)
     platform = importlib.import_module("vllm.platforms").current_platform
     importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe")  # before it can think that it has a GPU
+    vllm_ops.install(monkeypatch)
     answers = {"is_cuda": True, "is_cuda_alike": True, "get_device_name": "NVIDIA H200", "num_compute_units": 132}
     for name, answer in answers.items():
         monkeypatch.setattr(platform, name, Mock(return_value=answer))

@@ -241,6 +241,7 @@ def interpreting() -> Iterator[None]:
             (tl.core, "reduce", _reduce),
             (libdevice, "tanh", _elementwise(np.tanh)),
             (libdevice, "log1p", _elementwise(np.log1p)),
+            (tl, "debug_barrier", lambda: builder.memory.barrier()),  # vLLM's CPU worker blanks Triton's own
             (cuda, "gdc_wait", lambda: builder.memory.wait()),
             (cuda, "gdc_launch_dependents", lambda: builder.memory.release()),
             *shortcuts.patches(),
