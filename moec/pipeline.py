@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from moec.backends.cpu.pipeline import PIPELINE as CPU_PIPELINE
-from moec.backends.cuda.pipeline import run_pipelines
+from moec.backends.cuda.pipeline import keeps_slowest_lane, run_pipelines
 from moec.errors import IRError
 from moec.ir.dtype import DType
 from moec.ir.exchange import EXCHANGE_OPS
@@ -80,6 +80,7 @@ def run_passes(
     kernels = checked("lower", lower(fusion, inputs, outputs, dtype, max_tokens, schedule, target.keeps_packed, warp))
     kernels = checked("split_k", split_k(kernels, schedule))
     kernels = checked("pack_launches", pack_launches(kernels, schedule, fusion.riders))
-    program = replace(checked("tile", tile(kernels, schedule, target)), invariant=invariant)
+    tiled = tile(kernels, schedule, target, target.device != "cpu" and keeps_slowest_lane())
+    program = replace(checked("tile", tiled), invariant=invariant)
     program = CPU_PIPELINE(program, observe) if target.device == "cpu" else run_pipelines(program, target, observe)
     return Lowered(program, tuple(kernel.problems for kernel in kernels.kernels))

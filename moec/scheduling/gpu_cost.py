@@ -277,13 +277,14 @@ def _streamed(
     step, sums = loaded * kind.largest + inputs * size, held / (2 if kind.largest < 1 else 1)
     registers = 32 + (sums * (steps > 1) + step * tiling.unroll / 4 + held / 4) / threads
     resident = _resident(job, tiling, registers, step * (tiling.stages - 1))
-    trips = ceil(steps / max(tiling.unroll, tiling.stages - 1))
+    # Quantising divides, and a division holds a call, before which loads into registers are awaited.
+    unrolled = (1 + tiling.unroll) / 2 if kind.quantizes else tiling.unroll
+    trips = ceil(steps / max(unrolled, tiling.stages - 1))
     latency = start + trips * constants.memory_trip + 2 * constants.cache_trip
-    instructions = kind.streamed * loaded + held + inputs * (10 if kind.quantizes else 1)
-    instructions += constants.slot_instructions * loaded * (job.problem.kind == Kind.grouped_gemm)
-    busy = steps * max(
-        _issuing(job, _counted(job, loaded) or instructions), _from_cache(job, loaded * kind.size + inputs * size)
-    )
+    each = kind.streamed + constants.loop_instructions
+    each += constants.slot_instructions * (job.problem.kind == Kind.grouped_gemm and tiling.stages == 1)
+    instructions = _counted(job, loaded) or each * loaded + held + inputs * (10 if kind.quantizes else 1)
+    busy = steps * max(_issuing(job, instructions), _from_cache(job, loaded * kind.size + inputs * size))
     return _Blocks(blocks, resident, latency, busy + constants.block, traffic)
 
 

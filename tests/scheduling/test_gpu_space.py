@@ -10,11 +10,12 @@ from moec.ir.dtype import BF16
 from moec.ir.target import load_target
 from moec.runtime.check import compare
 from moec.runtime.definition import Definition
+from moec.runtime.layout import usual_layouts
 from moec.scheduling.gpu_cost import cost
 from moec.scheduling.gpu_space import outlines, tilings
 from moec.scheduling.job import Job, Structure
 from moec.spec import PRESETS
-from tests.support.machines import EVERYTHING, SIMULATED
+from tests.support.machines import EVERYTHING, SIMULATED, SIMULATED_TVM, assert_exact, schedule_in
 
 H100 = load_target("h100")
 
@@ -61,3 +62,25 @@ def test_two_blocks_share_a_row_tile_whose_second_half_may_be_empty(tokens):
     op = SIMULATED.compile(spec, schedule=schedule)
     found = compare(op, SIMULATED.inputs(op, tokens, torch.bfloat16))
     assert found.passed, found
+
+
+@pytest.mark.parametrize(("name", "instructions"), [("qwen3-30b-a3b", 4.3), ("deepseek-v3", 6.5)])
+def test_decodes_down_converts_an_activation_once_for_several_weights(name, instructions):
+    definition = Definition(moec.LayerSpec.load(name))
+    plan = definition.plan("forward", usual_layouts(definition.graph(), BF16), H100, 1)
+    down = plan.executable.report(1)[-1].facts
+    assert down["instructions_per_weight"] <= instructions
+    assert down["bytes_in_flight"] >= 32768 and down["awaited_loads"] == 0
+
+
+@pytest.mark.parametrize(
+    ("runner", "weights"),
+    [(SIMULATED, "model"), (SIMULATED, "fp8"), (SIMULATED, "mxfp4"), (SIMULATED_TVM, "model")],
+    ids=str,
+)
+def test_decodes_down_is_right_with_its_columns_first(runner, weights):
+    spec = moec.LayerSpec(hidden=160, intermediate=544, experts=6, top_k=3, shared=288)
+    spec = spec if weights == "model" else spec.quantized(weights, "fp8" if weights == "fp8" else "model")
+    schedule = schedule_in("decode", spec, "h100").with_tiling("grouped_gemm", cols=4, depth=128, stages=3, unroll=1)
+    op = runner.compile(spec, schedule=schedule)
+    assert_exact(op, runner.inputs(op, 3))

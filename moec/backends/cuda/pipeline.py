@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 
+from moec.backends.base import compiler_release
 from moec.backends.cuda import tma
 from moec.backends.cuda.dependent_launch import overlap_launches
 from moec.backends.cuda.triton.decode_fp8 import decode_fp8
@@ -12,6 +13,7 @@ from moec.backends.cuda.triton.slice_epilogues import slice_epilogues
 from moec.backends.cuda.tvm import place_products, specialise_warps
 from moec.backends.cuda.tvm.map_threads import map_threads
 from moec.backends.pipeline import Observer, Pass, Pipeline, Tiled
+from moec.errors import TargetError
 from moec.ir import tile as t
 from moec.ir.expr import Call, Const, Var
 from moec.ir.kernel import Store
@@ -79,3 +81,14 @@ def run_pipelines(program: Tiled, target: Target, observe: Observer | None = Non
     if observe:
         observe("overlap_launches", program)
     return program
+
+
+def keeps_slowest_lane() -> bool:
+    """Triton spreads a load's contiguous lane over threads first. It goes on from the fastest of the others.
+
+    Triton 3.6 goes on from the slowest.
+    """
+    try:
+        return not compiler_release("triton").startswith("triton 3.6.")
+    except TargetError:  # TVM's kernels take as many instructions either way
+        return False

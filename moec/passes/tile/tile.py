@@ -27,6 +27,7 @@ from moec.ir.expr import (
     terms,
 )
 from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Range, Reduce, Role, Store
+from moec.ir.problem import Kind, Problem
 from moec.ir.schedule import Schedule, Tiling, power_of_two
 from moec.ir.target import Target
 from moec.ir.tile import (
@@ -48,10 +49,18 @@ from moec.passes.tile.broadcast_scales import separated, shifts
 from moec.passes.tile.match_dots import MATRIX_SIDE, masked, matrix_product, quantized_run, regrouped
 
 RANKS = {Role.rows: 0, Role.whole: 1, Role.cols: 3, Role.depth: 4}
+_COLUMNS_FIRST = {**RANKS, Role.cols: -1}
 
 
-def tile(program: Program[Kernel], schedule: Schedule, target: Target) -> Program[TileKernel]:
-    kernels = tuple(_tile_kernel(kernel, schedule, target) for kernel in program.kernels)
+def tile(
+    program: Program[Kernel], schedule: Schedule, target: Target, keeps_slowest: bool = False
+) -> Program[TileKernel]:
+    """With `keeps_slowest`, the back end's threads each keep a load's slowest lane in registers.
+
+    Where a block multiplies all of a token's slots, the columns then go slowest, so that a thread converts an
+    activation once for several weights. Loads straight into registers are left alone: fewer would be in flight.
+    """
+    kernels = tuple(_tile_kernel(kernel, schedule, target, keeps_slowest) for kernel in program.kernels)
     return Program(program.inputs, program.outputs, kernels, program.max_tokens)
 
 
@@ -82,19 +91,25 @@ class _Cut:
         return InRange(((corner >> amount) + (own[0] >> amount), cdiv(self.mask.args[1], 1 << amount)))
 
 
-def _tiling(schedule: Schedule, nest: Nest) -> Tiling:
+def _problem(nest: Nest) -> Problem:
     assert nest.problem is not None
-    return schedule.tiling(nest.problem)
+    return nest.problem
 
 
-def _tile_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> TileKernel:
+def _tiling(schedule: Schedule, nest: Nest) -> Tiling:
+    return schedule.tiling(_problem(nest))
+
+
+def _tile_kernel(kernel: Kernel, schedule: Schedule, target: Target, keeps_slowest: bool) -> TileKernel:
     tiling = _tiling(schedule, kernel.nests[0])
     persistent = tiling.resident > 0 and not any(isinstance(item, Nest) for nest in kernel.nests for item in nest.body)
     body: list[Statement] = []
     most: Expr = ZERO
     # Nests whose size is read from memory go last, so that the others know where their tiles begin.
     for nest in sorted(kernel.nests, key=lambda nest: any(isinstance(item.stop, Load) for item in nest.ranges)):
-        scope = _Scope(schedule, _tiling(schedule, nest), {})
+        by_slot = keeps_slowest and not schedule.sorts and _problem(nest).kind == Kind.grouped_gemm
+        own = _tiling(schedule, nest)
+        scope = _Scope(schedule, own, {}, _COLUMNS_FIRST if by_slot and own.stages > 1 else RANKS)
         counts, bounds = zip(*(scope.blocks(item) for item in nest.ranges), strict=True)
         count, bound = math.prod(counts, start=ONE), math.prod(bounds, start=ONE)
         number = Var("tile", I32) if persistent else BLOCK - most
@@ -138,13 +153,13 @@ def _coordinates(number: Expr, nest: Nest, counts: tuple[Expr, ...], group: int)
 class _Scope:
     """Translates expressions, given the block of each enclosing axis."""
 
-    def __init__(self, schedule: Schedule, tiling: Tiling, cuts: Mapping[Var, _Cut]) -> None:
-        self.schedule, self.tiling, self.cuts = schedule, tiling, cuts
+    def __init__(self, schedule: Schedule, tiling: Tiling, cuts: Mapping[Var, _Cut], ranks: Mapping[Role, int]) -> None:
+        self.schedule, self.tiling, self.cuts, self.ranks = schedule, tiling, cuts, ranks
         self.steps: dict[Var, int] = {}  # what the enclosing folds' variables are multiples of
         self.memo: dict[tuple[Expr, frozenset[tuple[Var, _Cut]]], Expr] = {}
 
     def with_cut(self, axis: Axis, cut: _Cut, step: Var | None = None) -> _Scope:
-        scope = _Scope(self.schedule, self.tiling, {**self.cuts, axis: cut})
+        scope = _Scope(self.schedule, self.tiling, {**self.cuts, axis: cut}, self.ranks)
         scope.memo, scope.steps = self.memo, self.steps | ({} if step is None else {step: self.size(axis)})
         return scope
 
@@ -153,7 +168,7 @@ class _Scope:
 
     def lane(self, axis: Axis, counted: bool) -> Lane:
         # A count varies slowest, so that each thread keeps its own tally. Other sums follow their operands' rows.
-        return Lane(axis.name, I32, self.size(axis), -1 if counted else RANKS[axis.role] * RANK_STEP + axis.order)
+        return Lane(axis.name, I32, self.size(axis), -1 if counted else self.ranks[axis.role] * RANK_STEP + axis.order)
 
     def blocks(self, item: Range) -> tuple[Expr, Expr]:
         """How many blocks a range has, and the host's bound on that."""
@@ -184,7 +199,9 @@ class _Scope:
             if item.reads() & written:
                 result.append(Sync("barrier"))
             written |= item.writes()
-            result += _Scope(self.schedule, _tiling(self.schedule, item), self.cuts).loops(item, item.ranges)
+            result += _Scope(self.schedule, _tiling(self.schedule, item), self.cuts, self.ranks).loops(
+                item, item.ranges
+            )
         return tuple(result)
 
     def loops(self, nest: Nest, ranges: tuple[Range, ...]) -> Body:
@@ -228,7 +245,7 @@ class _Scope:
     def reduction(self, node: Reduce) -> Expr:
         run = quantized_run(node) if min(self.tiling.rows, self.tiling.cols) >= MATRIX_SIDE else None
         if run and run != self.tiling.depth:  # an FP8 product takes one block of scales a step
-            return _Scope(self.schedule, replace(self.tiling, depth=run), self.cuts).reduction(node)
+            return _Scope(self.schedule, replace(self.tiling, depth=run), self.cuts, self.ranks).reduction(node)
         axis, size, tiling = node.var, self.size(node.var), self.tiling
         start, stop = self.value(node.args[1]), self.value(node.args[2])
         step = Var(f"{axis.name}_start", I32) if axis.limit > size else None
