@@ -31,7 +31,7 @@ class Constants:
     repeat_share: float = 0.4  # the same, of weights that another block has loaded
     issue_share: float = 1.0  # of an SM's issue slots, that a loop can use
     loop_instructions: float = 0.0  # for each of decode's weights: its share of a trip's addresses and waits
-    slot_instructions: float = 0.0  # more, where a thread converts an activation for each weight
+    slot_instructions: float = 1.5  # counted: more, where a thread converts an activation for each weight
     narrow_factor: float = 1.12  # for a product under 256 wide, which shared memory cannot feed at the full rate
     shallow_factor: float = 1.03  # for three buffers, against four
     sm_sharpness: float = 4.0  # of the maximum over an SM's work and its blocks' latencies
@@ -54,7 +54,6 @@ FITTED = Constants(
     sharpness=5.09,
     # Counted by the audit.
     loop_instructions=0.6,
-    slot_instructions=1.5,
     # An estimate: no measured kernel is bound by its instructions.
     issue_share=0.75,
 )
