@@ -51,6 +51,7 @@ def test_vllm_serve_answers_with_granite(tmp_path):
         text = json.dumps(value) if isinstance(value, dict) else value
         command += [f"--{name.replace('_', '-')}" + f"={text}" * (value is not True)]
     settings = os.environ | {"MOEC_VLLM": "1", "MOEC_BUNDLES": str(bundle), "HF_HUB_OFFLINE": "1"}
+    settings["VLLM_LOGGING_LEVEL"] = "INFO"  # the benchmark's adapter lowers it for this whole process
     with log.open("w") as file:
         server = subprocess.Popen(command, cwd=ROOT, env=settings, stdout=file, stderr=file, start_new_session=True)
     try:
