@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from moec.backends.cpu.pipeline import PIPELINE as CPU_PIPELINE
 from moec.backends.cuda.pipeline import keeps_slowest_lane, run_pipelines
@@ -34,7 +34,6 @@ from moec.passes.kernel.lower import Storage, lower
 from moec.passes.kernel.split_k import split_k
 from moec.passes.tile.tile import tile
 
-IR = TypeVar("IR", bound=Graph | Program[Any])
 Observer = Callable[[str, Graph | Program[Any]], None]
 
 
@@ -69,7 +68,7 @@ def run_passes(
 ) -> Lowered:
     """Lower a fused graph for inputs laid out as given, and token counts up to `max_tokens`."""
 
-    def checked(name: str, result: IR) -> IR:
+    def checked[IR: Graph | Program[Any]](name: str, result: IR) -> IR:
         verify(result, f"after {name}", bounded=False)
         if observe:
             observe(name, result)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class DispatchMode(TorchDispatchMode):
@@ -137,7 +135,7 @@ def share_contents(module: nn.Module, original: nn.Module) -> None:
         vars(module)[name] = vars(original)[name]
 
 
-def constant_when_compiled(function: F) -> F:
+def constant_when_compiled[F: Callable[..., Any]](function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would import the compiler to set this."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -12,13 +12,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakValueDictionary
 
 from moec.errors import IRError
 from moec.ir.dtype import BOOL, F32, I32, I64, DType, promote
 
-Operand: TypeAlias = "Expr | int | float"
+type Operand = Expr | int | float
 
 # The closed set of scalar operations. Each back end, and the interpreter, has one table that spells them.
 # `min` and `max` pass a NaN on. `floordiv` and `mod` are only given operands that are not negative.
@@ -366,8 +366,8 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
     return done[first]
 
 
-_Pairs: TypeAlias = frozenset[tuple[Var, Expr]]
-_Task: TypeAlias = tuple[Expr, _Pairs]  # a node, and the replacements of those variables that it reads
+type _Pairs = frozenset[tuple[Var, Expr]]
+type _Task = tuple[Expr, _Pairs]  # a node, and the replacements of those variables that it reads
 
 
 def _task(node: Expr, pairs: _Pairs) -> _Task:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Generic, TypeVar
 
 from moec.ir.dtype import I32, DType
 from moec.ir.expr import ONE, TRUE, ZERO, Const, Expr, Operand, Var, const, evaluate, minimum, substitute, walk
@@ -226,11 +225,8 @@ def one_each(nests: Iterable[Nest]) -> tuple[Kernel, ...]:
     return tuple(Kernel(next(nest.stores()).place.buffer.name, (nest,)) for nest in nests)
 
 
-K = TypeVar("K")
-
-
 @dataclass(frozen=True)
-class Program(Generic[K]):
+class Program[K]:
     """Kernels that run in order, for any token count up to `max_tokens`."""
 
     inputs: tuple[Buffer, ...]

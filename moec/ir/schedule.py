@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from moec.errors import IRError
 from moec.ir.problem import ROUTING_KINDS, Kind, Problem
@@ -13,8 +13,6 @@ from moec.ir.problem import ROUTING_KINDS, Kind, Problem
 FAMILIES = ("decode", "stream", "tile")
 _POWERS_OF_TWO = ("rows", "cols", "depth", "warps", "slices", "height")
 _MOST = {"warps": 32, "stages": 16, "unroll": 64, "split": 32, "resident": 32, "slices": 16}
-
-T = TypeVar("T", bound="Tiling")
 
 
 def _require(holds: bool, name: str, value: object, wanted: str) -> None:
@@ -56,7 +54,7 @@ class Tiling:
             else:
                 _check_count(name, value, default, _MOST.get(name, 2**14))
 
-    def through(self, kind: type[T]) -> T:
+    def through[T: Tiling](self, kind: type[T]) -> T:
         """The same choices for another back end, without those that it does not have."""
         if type(self) is kind:
             return self
@@ -156,7 +154,7 @@ class Schedule:
         tilings |= {key: tiling for key, tiling in other.tilings.items() if kind_of(key) in ROUTING_KINDS}
         return replace(other, family=self.family, height=self.height, tilings=tilings)
 
-    def through(self, kind: type[Tiling]) -> Schedule:
+    def through[T: Tiling](self, kind: type[Tiling]) -> Schedule:
         """With every kernel from one back end."""
         return replace(self, tilings={key: tiling.through(kind) for key, tiling in self.tilings.items()})
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias, TypeVar
 
 from moec.ir.dtype import BOOL, F32, I32, I64, DType
 from moec.ir.expr import Expr, Var, walk
@@ -18,7 +17,6 @@ from moec.ir.schedule import Tiling
 
 BLOCK, BLOCKS = Var("block", I32), Var("blocks", I32)
 RANK_STEP = 10_000  # between the lanes of two roles, which leaves room for every axis's `order`
-_Options = TypeVar("_Options", bound=Tiling)
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,8 +229,8 @@ class Instruction:
         raise NotImplementedError
 
 
-Statement: TypeAlias = For | If | Sync | Store | Let | Accumulate | Instruction
-Body: TypeAlias = tuple[Statement, ...]
+type Statement = For | If | Sync | Store | Let | Accumulate | Instruction
+type Body = tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
@@ -243,7 +241,7 @@ class TileKernel:
     tiling: Tiling
     dependent: bool = False
 
-    def options(self, kind: type[_Options]) -> _Options:
+    def options[T: Tiling](self, kind: type[T]) -> T:
         """Its tiling, as the back end that builds it knows it."""
         assert isinstance(self.tiling, kind)
         return self.tiling

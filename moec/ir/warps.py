@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from moec.ir.dtype import DType
 from moec.ir.expr import Expr, Var
@@ -18,8 +17,8 @@ SWIZZLE_BYTES, SWIZZLE_PERIOD = 128, 1024
 
 # For each bit of a lane's value, lowest first: the bit of the thread's number that gives it, or None if each thread
 # holds both cases in registers. Threads that differ only in bits which a value's lanes do not use hold equal copies.
-Bits: TypeAlias = tuple[int | None, ...]
-Side: TypeAlias = tuple[Lane, ...]  # lanes that are flattened into one dimension, slowest first
+type Bits = tuple[int | None, ...]
+type Side = tuple[Lane, ...]  # lanes that are flattened into one dimension, slowest first
 
 
 def extent(side: Sequence[Lane]) -> int:

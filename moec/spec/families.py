@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from moec.errors import SpecError
 from moec.spec import checks, layout
@@ -17,7 +17,7 @@ from moec.spec.config import Config
 from moec.spec.layout import Kind
 from moec.spec.quantization import Quantization
 
-Fields: TypeAlias = dict[str, Any]
+type Fields = dict[str, Any]
 
 
 def _sizes(config: Config, width: str, *experts: str, top_k: str = "num_experts_per_tok") -> Fields:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,6 @@ from moec.tracing.tracer import Tracer, Unsupported
 _FEW, _MANY = (3, 5, 7, 11, 13, 17), (4099, 19, 23, 29, 31, 37)
 _MOST_DOUBTFUL = 8
 
-T = TypeVar("T")
 Function = Callable[[dict[str, Tensor]], Any]
 
 
@@ -81,7 +80,7 @@ def place_of(function: Any) -> str:
     return f"{code.co_filename}, line {code.co_firstlineno}" if code else name
 
 
-def apart(function: Callable[..., T], *arguments: Any) -> T:
+def apart[T](function: Callable[..., T], *arguments: Any) -> T:
     """Call in a new thread, which has none of the caller's modes: autocast, `no_grad`, or another tracer's."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *arguments).result()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 from tvm import DataType, tirx
 from tvm.ir import PointerType, PrimType
 
-Value: TypeAlias = Any  # a TIRx expression
-Memory: TypeAlias = Any  # a TIRx buffer with one dimension
+type Value = Any  # a TIRx expression
+type Memory = Any  # a TIRx buffer with one dimension
 
 LINE_BYTES = 64
 _MOST_STACK_BYTES = 4096  # in one array. A thread's stack may be small, and overflows without an error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ ROUTED, SHARED = ("gate_up", "down"), ("shared_gate_up", "shared_down")
 
 _EXPERT_FIELDS = ("latent", "activation", "expert_bias", "weight_on", "identity_experts")
 _FORMAT_FIELDS = ("weights", "shared_weights", "activations")  # see `Peer.keeps`
-_Made = TypeVar("_Made")
 
 
 class Unsupported(Exception):
@@ -50,7 +49,7 @@ class Setting:
     training: bool = False
     _made: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary, repr=False)
 
-    def once(self, how: Callable[..., _Made], weight: Tensor, *others: Any) -> _Made:
+    def once[T](self, how: Callable[..., T], weight: Tensor, *others: Any) -> T:
         """`how(weight, *others)`, made once for all calls and peers. The weight must settle the others."""
         made = self._made.setdefault(weight, {})
         if how not in made:
