@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -21,6 +22,8 @@ from moec.ir.expr import Expr, Var, walk
 from moec.ir.formats import FORMATS
 from moec.ir.kernel import Buffer, Packed
 from moec.ir.tile import TileKernel
+
+_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,17 @@ def listings(unit: Unit) -> tuple[str, str]:
 
 def _object(unit: Unit) -> bytes:
     # A file in memory: LLVM ends the whole process when a write fails, as one to a full temporary folder would.
-    with open(os.memfd_create("kernel.o"), "rb") as file:
+    with open(_memory_file(), "rb") as file:
         _compile(unit)[1].write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
         return file.read()
+
+
+def _memory_file() -> int:
+    # Portable builds of Python, such as uv's, lack `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kernel.o", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _compile(unit: Unit) -> tuple[Any, Any]:
