@@ -49,8 +49,8 @@ def in_autograd_function() -> bool:
 
 
 def in_export() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
+    """In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too. Later releases drop the flag."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def below_autograd() -> AbstractContextManager[Any]:
