@@ -24,7 +24,6 @@ from moec.runtime.definition import Definition
 from moec.runtime.layout import usual_layouts
 from moec.scheduling.buckets import bucket
 from moec.scheduling.predict import launch_times
-from moec.spec import LayerSpec
 
 WORST = 10  # cells that are shown
 
@@ -66,21 +65,10 @@ COLUMNS = [
 ]
 
 
-def spec_of(cell: Cell) -> LayerSpec:
-    """A width that a format's blocks do not divide is padded."""
-    hidden, inner, experts, top_k = cell.sizes
-    if cell.weights == "bf16":
-        return LayerSpec(*cell.sizes)
-    padded = inner + -inner % FORMATS[cell.weights].block[1]
-    return LayerSpec(hidden, padded, experts, top_k).quantized(
-        cell.weights, "fp8" if cell.weights == "fp8" else "model"
-    )
-
-
 def compare(peer: Measurement, audit: bool = False) -> Comparison:
     """With the schedule that an untuned call gets, and the measurement's even routing."""
     cell, target = peer.cell, load_target(peer.cell.gpu)
-    spec = spec_of(cell)
+    spec = published.spec_of(cell.weights, cell.sizes)
     definition = Definition(spec)
     layouts = usual_layouts(definition.graph("forward", ["router_logits", *spec.scales]), BF16)
     plan = definition.plan("forward", layouts, target, bucket(cell.tokens))

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from moec.ir.formats import FORMATS
+from moec.spec import LayerSpec
+
 
 class Sizes(NamedTuple):
     hidden: int
@@ -41,3 +44,11 @@ def read(path: Path) -> list[Measurement]:
 
     with path.open(encoding="utf-8-sig", newline="") as file:
         return [measurement(row) for row in csv.DictReader(file)]
+
+
+def spec_of(weights: str, sizes: Sizes) -> LayerSpec:
+    """A width that a format's blocks do not divide is padded."""
+    if weights == "bf16":
+        return LayerSpec(*sizes)
+    padded = sizes.intermediate + -sizes.intermediate % FORMATS[weights].block[1]
+    return LayerSpec(*sizes._replace(intermediate=padded)).quantized(weights, "fp8" if weights == "fp8" else "model")

@@ -74,6 +74,11 @@ def test_pingpong_compiles_likewise():
     assert_specialised(build(source_of(planned(schedule=schedule), "gather_gemm")))
 
 
+def test_no_sum_of_a_few_rows_is_read_before_the_last_wait():
+    """CUDA 13.2's assembler would move the first conversion of this kernel above a plain wait."""
+    assert audit(build(source_of(planned(tokens=16), "grouped_gemm"))).matrix_instructions
+
+
 def test_the_assemblers_warning_of_a_stalled_product_is_kept():
     source = source_of(planned(), "grouped_gemm")
     touched = source.text.replace("ptx::wgmma_commit();", "product_ptr[0] += 1.0f; ptx::wgmma_commit();")

@@ -180,6 +180,12 @@ template <int Leading, int Stride, int Swizzle> INLINE uint64_t descriptor(int s
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int N> INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(N) : "memory"); }
+// The assembler of CUDA 13.2 may move a use of the sums above a plain wait. It moves none into a loop, so the last
+// wait is the body of one, which ends at once since no grid is empty.
+template <> INLINE void wgmma_wait<0>() {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0; AGAIN: wgmma.wait_group.sync.aligned 0; @p bra.uni AGAIN; }"
+               :: "r"(gridDim.y) : "memory");
+}
 // Keeps the compiler from moving a use of the accumulators across this point.
 template <int N> INLINE void pin(float* sums) {
 #pragma unroll
