@@ -9,7 +9,10 @@ from moec.backends.base import compiler_release
 from moec.backends.cuda import tma
 from moec.backends.cuda.dependent_launch import overlap_launches
 from moec.backends.cuda.triton.decode_fp8 import decode_fp8
+from moec.backends.cuda.triton.pair_codes import pair_codes
+from moec.backends.cuda.triton.registers import Ptx
 from moec.backends.cuda.triton.slice_epilogues import slice_epilogues
+from moec.backends.cuda.triton.widen_scales import widen_scales
 from moec.backends.cuda.tvm import place_products, specialise_warps
 from moec.backends.cuda.tvm.map_threads import map_threads
 from moec.backends.pipeline import Observer, Pass, Pipeline, Tiled
@@ -30,15 +33,18 @@ _CHAIN = Pass(chain_dots, "one accumulator for a sum of products")
 _HALVES = Pass(chain_halves, "one accumulator for the halves of a stacked weight")
 _CHAINS = (_CHAIN, _HALVES)
 _PAIR = Pass(tma.pair_dots, "one wide product for a stacked weight", follows=_CHAINS)
-_UNPACK = Pass(unpack_words, "codes that are decoded a word at a time")
+_CODES = Pass(pair_codes, "codes that are decoded two to a register", follows=_CHAINS)
+_UNPACK = Pass(unpack_words, "codes that are decoded a word at a time", follows=(_CODES,))
 _SCALES = Pass(broadcast_scales, "scales that are loaded once for each group", follows=(_UNPACK,))
 _PLACE = Pass(place_products.place_products, "products that wgmma can take", follows=(_CHAIN, _PAIR))
 _BOX_LOADS = Pass(tma.box_loads, "operands that come by TMA", follows=(*_CHAINS, _PAIR, _UNPACK, _SCALES, _PLACE))
+_WIDEN = Pass(widen_scales, "scales that are loaded ahead", needs=(_CODES, _SCALES), follows=(_BOX_LOADS,))
 _SLICE = Pass(slice_epilogues, "epilogues in column slices", follows=(_PAIR, _SCALES, _BOX_LOADS))
 _BOX_STORES = Pass(tma.box_epilogues, "results that leave by TMA", follows=(_BOX_LOADS, _SLICE))
 _STAGE = Pass(place_products.stage_epilogues, "results that leave by TMA", needs=(_PLACE,), follows=(_BOX_LOADS,))
 _FP8 = Pass(decode_fp8, "FP8 weights that are decoded from their bits", follows=(_SCALES, _BOX_LOADS))
-_INDEXED = (*_CHAINS, _PAIR, _UNPACK, _SCALES, _PLACE, _BOX_LOADS, _SLICE, _BOX_STORES, _STAGE)  # these read indices
+# These read indices.
+_INDEXED = (*_CHAINS, _PAIR, _UNPACK, _SCALES, _PLACE, _BOX_LOADS, _WIDEN, _SLICE, _BOX_STORES, _STAGE)
 _LINEARISE = Pass(linearise, "addresses in place of indices", follows=_INDEXED)
 _SPECIALISE = Pass(specialise_warps.specialise_warps, "a producer and consumers", needs=(_PLACE, _LINEARISE))
 _ALTERNATE = Pass(specialise_warps.alternate_tiles, "consumers that take turns", needs=(_SPECIALISE,))
@@ -56,9 +62,11 @@ def triton_pipeline(target: Target) -> Pipeline:
     unused = {_CHAIN if target.matrix == "tcgen05" else _HALVES}
     unused |= {_FP8} if target.fp8 else set()
     unused |= set() if target.tma else {_PAIR, _BOX_LOADS, _BOX_STORES}
-    every = (*_CHAINS, _PAIR, _UNPACK, _SCALES, _BOX_LOADS, _SLICE, _BOX_STORES, _FP8, _LINEARISE, _HOIST)
+    unused |= set() if target.matrix == "wgmma" else {_CODES, _WIDEN}
+    operands = (*_CHAINS, _PAIR, _CODES, _UNPACK, _SCALES, _BOX_LOADS, _WIDEN)
+    every = (*operands, _SLICE, _BOX_STORES, _FP8, _LINEARISE, _HOIST)
     passes = tuple(step for step in every if step not in unused)
-    return Pipeline("triton", passes, passes, (*_NODES, t.Dot, t.Join, t.Repeat, *_STATEMENTS))
+    return Pipeline("triton", passes, passes, (*_NODES, t.Dot, t.Join, t.Repeat, Ptx, *_STATEMENTS))
 
 
 @cache

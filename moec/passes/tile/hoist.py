@@ -25,6 +25,7 @@ from moec.ir.tile import (
     For,
     If,
     InRange,
+    Join,
     Lane,
     LaneReduce,
     Let,
@@ -100,7 +101,8 @@ class _Hoister:
         if isinstance(expr, Fold):
             self.accumulate(expr, depth)
             return
-        for arg in expr.args:
+        # A product's second operand goes first, so that no wait for it comes between decoding the other and its use.
+        for arg in expr.args[:: -1 if isinstance(expr, Dot) and isinstance(expr.args[0], Join) else 1]:
             self.place(arg, depth)
         if depth < user or not (inline or (isinstance(expr, Call | InRange | Pointer) and self.uses[expr] == 1)):
             self.scopes[depth].body.append(self.name(expr, depth))

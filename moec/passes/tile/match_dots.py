@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from moec.ir.dtype import BF16, F8, F32
-from moec.ir.expr import Call, Const, Expr, Var, cast, const, is_call, terms, walk, where
-from moec.ir.kernel import Load, Reduce, identity
-from moec.ir.tile import Dot, Join, Lane, Repeat, lanes
+from moec.ir.expr import Const, Expr, Var, cast, const, is_call, terms, walk, where
+from moec.ir.kernel import Access, Load, Reduce, identity
+from moec.ir.tile import Dot, Lane, Repeat, lanes
 
 MATRIX_SIDE = 16  # the least that a matrix unit takes
 _TALL_SIDE, _FP8_DEPTH = 64, 32
@@ -91,7 +91,7 @@ def is_packed(weight: Expr) -> bool:
 
 
 def reads_codes(value: Expr) -> bool:
-    nodes = walk(value, into=lambda node: isinstance(node, Call | Repeat | Join))
+    nodes = walk(value, into=lambda node: not isinstance(node, Access) and (node.binds is None or isinstance(node, Repeat)))
     return any(isinstance(node, Load) and node.buffer.kind == "input" and not node.dtype.computes for node in nodes)
 
 

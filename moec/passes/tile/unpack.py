@@ -23,8 +23,11 @@ def _rule(node: Expr) -> Expr | None:
     if isinstance(node, Dot) and any(map(reads_codes, node.args)):
         (a, first), (b, second) = map(_operand, node.args)
         return node.with_args((a, b)) * first * second
-    if isinstance(node, Fold) and is_call(node.args[0], "mul") and isinstance(gain := node.args[0].args[1], Const):
-        return node.with_args((node.args[0].args[0], *node.args[1:])) * gain if node.op == "add" else None
+    if isinstance(node, Fold) and node.op == "add" and is_call(node.args[0], "mul"):
+        term, gain = node.args[0].args
+        if isinstance(gain, Const) or (node.var not in gain.free and any(isinstance(one, Dot) for one in walk(term))):
+            inner = node.with_args((term, *node.args[1:]))
+            return rewrite(inner, lambda one: _rule(one) if one is inner else None) * gain
     if isinstance(node, LaneReduce) and node.op == "add":
         return _streamed(node)
     return None
@@ -71,7 +74,7 @@ def _gains(factors: list[Expr]) -> tuple[list[Expr], Expr, Expr]:
 
 def _operand(operand: Expr) -> tuple[Expr, Expr]:
     """A product's operand, and what the product then has to be multiplied by."""
-    if (words := _Words.of(operand)) is None:
+    if isinstance(operand, Join) or (words := _Words.of(operand)) is None:
         return operand, const(1.0)
     factors, outer, inner = _gains(terms(operand.args[0] if is_call(operand, "cast") else operand, "mul"))
     codes = [factor for factor in factors if _Words.of(factor)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from moec.backends.cuda.launch import Source
 from moec.backends.cuda.params import Operand, Params
+from moec.backends.cuda.triton.registers import Ptx
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F8, F32, DType
 from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, walk
@@ -235,6 +236,10 @@ class _Emitter:
                 return self.join(value)
             case t.Repeat():
                 return self.repeat(value)
+            case Ptx():
+                args = ", ".join(self.text(arg, order) for arg in value.args)
+                options = f"{_type(value.dtype)}, True, 1"
+                text = f'tl.inline_asm_elementwise("{value.text}", "{value.constraints}", [{args}], {options})'
             case _:
                 text = self.compute(value, order)
         return _Tensor(text, _apart(order))
@@ -304,9 +309,11 @@ class _Emitter:
 
     def compute(self, value: Expr, order: tuple[Lane, ...]) -> str:
         if isinstance(value, t.Pointer):
-            return self.params.of(value).name + (
-                "" if value.args[0] is ZERO else f" + {self.operand(value.args[0], order)}"
-            )
+            (memory,) = value.buffer.stored
+            base = self.params.of(value.replace(buffer=memory)).name
+            if memory.dtype != value.buffer.dtype:
+                base = f"tl.cast({base}, tl.pointer_type({_type(value.buffer.dtype)}))"
+            return base + ("" if value.args[0] is ZERO else f" + {self.operand(value.args[0], order)}")
         op = value.op if isinstance(value, Call) else "lt"
         spell = self.operand if op in (*_INFIX, "neg", "not") else self.text
         args = [spell(arg, order) for arg in value.args]

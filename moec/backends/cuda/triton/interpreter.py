@@ -22,7 +22,7 @@ from triton.language.extra import cuda, libdevice
 from moec.backends.cuda.launch import Source
 from moec.backends.cuda.model.memory import Buffer, Memory
 from moec.backends.cuda.model.tma import Descriptor
-from moec.backends.cuda.triton import internals, shortcuts
+from moec.backends.cuda.triton import internals, ptx_model, shortcuts
 from moec.backends.cuda.triton.frontend import TYPE_NAMES, load_kernel
 from moec.backends.cuda.triton.internals import JITFunction, TensorHandle
 from moec.backends.cuda.triton.shortcuts import numpy_type, wrap
@@ -129,8 +129,14 @@ class Builder(internals.InterpreterBuilder):
             result[...] = other.data
         elif mask is not None:
             bits.view(np.uint8).fill(0xFF)  # NaN, or -1
-        for buffer, lanes, index in self._resolve(pointers, mask):
-            bits[lanes] = self.memory.load(buffer, index)
+        for buffer, lanes, index in self._resolve(pointers, mask, words=dtype.is_int32()):
+            if (count := bits.itemsize // buffer.width) > 1:  # a word of narrower elements
+                if (index % count).any():
+                    raise SimulationError(f"reads a misaligned word of {buffer.name}")
+                parts = self.memory.load(buffer, index[..., None] + np.arange(count))
+                bits[lanes] = np.ascontiguousarray(parts).view(bits.dtype)[..., 0]
+            else:
+                bits[lanes] = self.memory.load(buffer, index)
         return TensorHandle(result, dtype)
 
     def create_masked_store(
@@ -139,8 +145,13 @@ class Builder(internals.InterpreterBuilder):
         for buffer, lanes, index in self._resolve(pointers, mask):
             self.memory.store(buffer, index, _bits(value.data)[lanes])
 
-    def _resolve(self, pointers: TensorHandle, mask: TensorHandle | None) -> Iterator[tuple[Buffer, Any, np.ndarray]]:
-        """Each buffer that unmasked pointers derive from, with those lanes and their elements' indices."""
+    def _resolve(
+        self, pointers: TensorHandle, mask: TensorHandle | None, words: bool = False
+    ) -> Iterator[tuple[Buffer, Any, np.ndarray]]:
+        """Each buffer that unmasked pointers derive from, with those lanes and their elements' indices.
+
+        With `words`, the buffer's elements may be narrower than the pointers'.
+        """
         addresses = pointers.data.view(np.int64)
         active: Any = ... if mask is None or mask.data.all() else mask.data
         used = addresses[active]
@@ -155,7 +166,8 @@ class Builder(internals.InterpreterBuilder):
                 lanes = (addresses >> WINDOW_BITS == position) & (True if mask is None else mask.data)
                 used = addresses[lanes]
             buffer = self.memory.buffers[position]
-            if pointers.get_element_ty().primitive_bitwidth != 8 * buffer.width and used.size:
+            width = pointers.get_element_ty().primitive_bitwidth // 8
+            if width != buffer.width and not (words and width > buffer.width) and used.size:
                 raise NotImplementedError(f"{buffer.name} is used with elements of another width than it declares")
             if used.size:
                 yield buffer, lanes, (used - _base(position)) >> (buffer.width.bit_length() - 1)
@@ -221,6 +233,17 @@ def _elementwise(op: Callable) -> Callable[[tl.tensor], tl.tensor]:
     return lambda value: tl.tensor(builder.unary_op(value.handle, op), value.type)
 
 
+def _assembly(text: str, constraints: str, args: Sequence[Any], dtype: tl.dtype, is_pure: bool, pack: int) -> tl.tensor:
+    """One instruction for each element."""
+    operands = [_semantic.to_tensor(arg) for arg in args]
+    sizes = [one.primitive_bitwidth for one in (dtype, *(operand.dtype for operand in operands))]
+    if pack != 1 or [{"h": 16, "r": 32}.get(letter) for letter in constraints[1:].split(",")] != sizes:
+        raise SimulationError(f"`{text}` is given operands that do not fit its registers, {constraints}")
+    result = ptx_model.model(text)(*np.broadcast_arrays(*(_bits(one.handle.data).astype(np.uint32) for one in operands)))
+    data = result.astype(f"u{sizes[0] // 8}").view(numpy_type(dtype))
+    return wrap(data, dtype, block=any(operand.type.is_block() for operand in operands))
+
+
 @functools.lru_cache(maxsize=1024)
 def load(source: Source) -> Callable[..., None]:
     """The kernel as a Python function that runs one block, inside `interpreting`."""
@@ -238,6 +261,7 @@ def interpreting() -> Iterator[None]:
             (tl.tensor, "__index__", lambda self: self.handle.data.item()),
             (tl.tensor, "__bool__", _truth),
             (tl, "range", _range),
+            (tl, "inline_asm_elementwise", _assembly),
             (tl.core, "reduce", _reduce),
             (libdevice, "tanh", _elementwise(np.tanh)),
             (libdevice, "log1p", _elementwise(np.log1p)),

@@ -1,0 +1,64 @@
+"""PTX instructions on the bytes and halves of a 32-bit register, which Triton has no words for."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+
+from moec.ir.dtype import F16, I32, DType
+from moec.ir.expr import Expr, Operand, const
+
+PERMUTE = "prmt.b32 $0, $1, $2, $3;"
+TWICE = "mov.b32 $0, {$1, $1};"
+HALVES = ("mov.b32 {$0, _}, $1;", "mov.b32 {_, $0}, $1;")
+
+
+@dataclass(frozen=True, eq=False)
+class Ptx(Expr):
+    """One instruction for each element. In its text, $0 is the result and the others are `args`."""
+
+    text: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    @property
+    def constraints(self) -> str:
+        return "=" + ",".join("h" if value.dtype.size == 2 else "r" for value in (self, *self.args))
+
+
+def word(bits: int) -> Expr:
+    """A register's bits as a constant."""
+    return const((bits + 2**31) % 2**32 - 2**31)
+
+
+def permute(first: Expr, second: Operand, selector: Expr) -> Expr:
+    """Each of the selector's four low nibbles picks one of the eight bytes, or with 8 added, fills a byte with its sign."""
+    return Ptx(PERMUTE, (first, const(second), selector), I32)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arithmetic on two numbers of a 16-bit dtype at once. It rounds once, to nearest even, and keeps subnormals."""
+
+    dtype: DType
+
+    def constant(self, low: float, high: float | None = None) -> Expr:
+        """The dtype has to hold both exactly."""
+        numbers = (low, low if high is None else high)
+        halves = (struct.pack("<e", one) if self.dtype == F16 else struct.pack("<f", one)[2:] for one in numbers)
+        return word(int.from_bytes(b"".join(halves), "little"))
+
+    def twice(self, value: Expr) -> Expr:
+        return Ptx(TWICE, (value,), I32)
+
+    def halves(self, pair: Expr) -> tuple[Expr, ...]:
+        return tuple(Ptx(text, (pair,), self.dtype) for text in HALVES)
+
+    def neg(self, a: Expr) -> Expr:
+        return Ptx(f"neg.{self.dtype}x2 $0, $1;", (a,), I32)
+
+    def mul(self, a: Expr, b: Expr) -> Expr:
+        return Ptx(f"mul.rn.{self.dtype}x2 $0, $1, $2;", (a, b), I32)
+
+    def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        return Ptx(f"fma.rn.{self.dtype}x2 $0, $1, $2, $3;", (a, b, c), I32)

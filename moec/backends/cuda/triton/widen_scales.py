@@ -1,0 +1,76 @@
+"""Load a step's few scales as the aligned words that hold them.
+
+@scale[%col<64>, %start + %group<4>]    =>    %two = @scale as words[(%col * 90 + %start) / 4 + %next<2>]
+                                              byte %group of permute(half0(%two), half1(%two), by %col * 90 % 4)
+
+Triton loads ahead only what it can copy in aligned pieces of four bytes or more. Any other load is awaited in the trip
+that issues it, and reaches the threads that need it through a store to shared memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from moec.backends.cuda.triton.registers import Ptx, permute
+from moec.ir.dtype import I16, I32, U8
+from moec.ir.expr import ZERO, Expr, Var, all_of, bitcast, cast, const, rewrite, terms, walk, where
+from moec.ir.kernel import Buffer, Load, Program
+from moec.ir.tile import Dot, Fold, Lane, Part, Repeat, TileKernel, lanes, map_program
+from moec.passes.tile.alignment import alignment
+
+_WORD = 4  # bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Words(Buffer):
+    """Another buffer's memory, as one row of 32-bit words."""
+
+    of: Buffer
+
+    @property
+    def stored(self) -> tuple[Buffer, ...]:
+        return (self.of,)
+
+
+def widen_scales(program: Program[TileKernel]) -> Program[TileKernel]:
+    return map_program(program, lambda expr: rewrite(expr, _loop))
+
+
+def _loop(fold: Expr) -> Expr | None:
+    if not isinstance(fold, Fold):
+        return None
+    weights = [node.args[0] for node in walk(fold) if isinstance(node, Dot)]
+    paired = [weight for weight in weights if any(isinstance(arg, Ptx) for arg in weight.args)]
+    loads = [node for node in walk(*paired) if isinstance(node, Load) and fold.var in node.free]
+    steps = {fold.var: fold.step} if fold.args[1] is ZERO else {}
+    return rewrite(fold, {load: _from_words(load, fold.var, steps) for load in loads}.get)
+
+
+def _from_words(load: Load, step: Var, steps: dict[Var, int]) -> Expr | None:
+    buffer, size = load.buffer, load.dtype.size
+    run = next((term for term in terms(load.index[-1]) if isinstance(term, Lane)), None)
+    if size >= _WORD or buffer.kind != "input" or not buffer.aligned or (run is not None and buffer.strides[-1] != 1):
+        return None
+    total, length = buffer.extent(1) * size, size * (1 if run is None else run.size)
+    pairs = zip(load.index, buffer.strides, strict=True)
+    offsets = [term * (stride * size) for index, stride in pairs for term in terms(index) if term is not run]
+    fixed, moving = (sum((one for one in offsets if (step in one.free) == moves), ZERO) for moves in (False, True))
+    ragged = [mask for mask in terms(load.guard, "and") if run in mask.free]
+    copied_as_it_is = length > _WORD and alignment(fixed + moving, steps) >= _WORD and not ragged
+    if copied_as_it_is or total % _WORD or total >= 2**31 or not lanes(fixed):
+        return None
+
+    if alignment(moving, steps) % _WORD:
+        fixed, moving = fixed + moving, ZERO
+    count = None if run is None or length <= _WORD else run.replace(name=f"{run.name}_word", size=length // _WORD)
+    index = (fixed >> 2) + (moving >> 2) + (0 if count is None else count)
+    words = Words(buffer.name, I32, (const(total // _WORD),), (1,), "input", of=buffer)
+    guard = all_of(mask for mask in terms(load.guard, "and") if mask not in ragged)
+    # Two words, even where one would do: Triton leaves only a load that fills its threads in a layout fit for copying.
+    following = Lane("next", I32, 2, max(lane.rank for lane in lanes(index)) + 1)
+    two = words.load(index + following, guard=guard & (index + following < words.shape[0]))
+    value = permute(Part(following, 0, None, (two,)), Part(following, 1, None, (two,)), (fixed & 3) * 0x1111 + 0x3210)
+    if run is not None:
+        value = (value if count is None else Repeat(count, run, (value,))) >> (run & _WORD // size - 1) * (8 * size)
+    value = cast(where(all_of(ragged), value, 0), U8 if size == 1 else I16)
+    return value if value.dtype == load.dtype else bitcast(value, load.dtype)
