@@ -6,7 +6,7 @@ blocks, each as long as a block's chain of latencies. Registers and shared memor
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
@@ -44,12 +44,24 @@ class _Weights:
     decoded: float = 0  # instructions on its way to a matrix unit
     fp8: bool = False  # it is multiplied as it is
     quantizes: bool = False  # what it multiplies is quantised by the same kernel
+    paired: bool = False  # it is decoded with its neighbour, in the register that the matrix unit reads
+    each_step: float = 0  # a thread's instructions in a step, beside those
 
     @staticmethod
-    def of(problem: Problem) -> _Weights:
+    def of(job: Job) -> _Weights:
+        problem = job.problem
         sizes, fp8 = [one.weight_bytes(problem.dtype) for one in problem.products], bool(problem.products[0].fp8_depth)
         streamed, decoded = (2, 0) if sizes[0] >= 2 else (3.5, 4.5 * (not fp8)) if sizes[0] >= 1 else (3.5, 6.5)
-        return _Weights(sizes[0], max(sizes), streamed, decoded, fp8, fp8 and problem.quantises_input)
+        found = _Weights(sizes[0], max(sizes), streamed, decoded, fp8, fp8 and problem.quantises_input)
+        if not pairs_codes(job):
+            return found
+        return replace(found, decoded=2.4 if job.main.weights.startswith("int4") else 3.8, paired=True, each_step=150)
+
+
+def pairs_codes(job: Job) -> bool:
+    """Whether `pair_codes` takes the main product, once that is on the matrix units."""
+    main, dtype = job.main, job.problem.dtype
+    return job.target.matrix == "wgmma" and dtype.size == 2 and main.weight_bytes(dtype) < 1 and not main.transposed
 
 
 def running_time(job: Job, structure: Structure, tiling: TritonTiling) -> float:
@@ -214,7 +226,7 @@ def _router(job: Job, structure: Structure, tiling: TritonTiling) -> _Blocks:
 
 def _products(job: Job, structure: Structure, tiling: TritonTiling) -> _Blocks:
     problem, main, (grouped, dense), constants = job.problem, job.main, job.shares, job.constants
-    gathers, kind, hit = problem.kind == Kind.gather_gemm, _Weights.of(problem), job.experts_hit
+    gathers, kind, hit = problem.kind == Kind.gather_gemm, _Weights.of(job), job.experts_hit
     weights = main.cols * main.depth * main.accumulators * kind.size  # the bytes of one of the main product's matrices
     outputs = problem.reads + problem.writes if problem.reads else 1
     traffic = sum(
@@ -309,9 +321,10 @@ def _multiplied(
     decoded = width * tiling.depth * bool(kind.decoded)
     # mma takes its operands from registers, which hold a step in place of one buffer.
     synchronous = target.matrix == "mma"
-    ring = room * (tiling.stages - synchronous) + decoded
+    ring = room * (tiling.stages - synchronous) + decoded * (not kind.paired)
     shared = ring + staging if tiling.flatten else max(ring, staging)
-    registers = 40 + (tiling.rows * width + piece * (max(0, outputs - 1) + kind.fp8) + decoded * 0.9) / threads
+    held = decoded * (0.5 if kind.paired else 0.9)
+    registers = 40 + (tiling.rows * width + piece * (max(0, outputs - 1) + kind.fp8) + held) / threads
     resident = _resident(job, tiling, min(registers, 240) if registers < 300 else registers, shared + 64)
     if synchronous and tiling.rows * width > _MMA_SUMS * threads:
         resident = 0
@@ -322,7 +335,7 @@ def _multiplied(
     multiply = 2 * max(tiling.rows, 32) * width * tiling.depth / rate * (1 if width >= 256 else constants.narrow_factor)
     counted = _counted(job, width * tiling.depth)
     if kind.decoded:
-        multiply += _issuing(job, counted or kind.decoded * decoded)
+        multiply += _issuing(job, counted or kind.decoded * decoded + kind.each_step * threads)
     busy = max(multiply, _from_cache(job, step)) * (1 if tiling.stages > 3 else constants.shallow_factor)
     alone = max(busy, constants.memory_trip / max(1, tiling.stages - 1))
     if pauses:

@@ -18,7 +18,7 @@ from moec.ir.target import Target
 from moec.ir.warps import MATRIX_ROWS
 from moec.passes.fusion.groups import LOW_RANK
 from moec.scheduling.gpu_constants import PRIOR
-from moec.scheduling.gpu_cost import NEVER, cost
+from moec.scheduling.gpu_cost import NEVER, cost, pairs_codes
 from moec.scheduling.job import Job, Structure, Work
 
 MOST_UNSORTED = 32  # tokens
@@ -209,7 +209,8 @@ def _packed(job: Job, rows: int, group: int, slices: int) -> Tilings:
     if run and sides == 1 and not problem.quantises and job.target.matrix == "wgmma":
         rows = min(rows, MATRIX_ROWS)  # warpgroups of one block wait for each other at every step's scaling
     widths = [run] if run and problem.quantises else _sizes(64, 128 if scaled or slices > 1 else 256, main.cols)
-    steps = [run] if run else _sizes(64, 256 if rows < 64 else 64, main.depth)
+    paired = pairs_codes(job)
+    steps = [run] if run else _sizes(64, 256 if rows < 64 or paired else 64, main.depth)
     for cols, step, warps, stages, resident in product(widths, steps, (4, 8), (3, 4, 6), (0, 1, 2)):
         threads = 32 * warps
         sums, decoded = rows * cols * sides // threads, 0 if run else cols * sides * step // threads
@@ -218,7 +219,7 @@ def _packed(job: Job, rows: int, group: int, slices: int) -> Tilings:
         fits = warps == 8 if needs_eight else 16 * warps <= max(cols, 64)
         # A scaled step's sums need registers too, and on tcgen05 that spills even with two sides to share them.
         limit = 64 if slices > 1 or (run and (sides == 1 or job.target.matrix == "tcgen05")) else 128
-        if fits and sums <= limit and decoded <= 128 and sums + decoded <= 192:
+        if fits and sums <= limit and decoded <= 128 and sums + decoded // (1 + paired) <= 192:
             tile = TritonTiling(rows, cols, step, warps=warps, stages=stages, swap=rows < 64)
             yield replace(tile, resident=resident, group=group, slices=slices)
 

@@ -1,6 +1,6 @@
 """Dependent launch: start each kernel early, and wait for the one before it as late as possible.
 
-    %a = @weights[...]; %b = @written_by_the_last_launch[...]    =>    %a = ...; sync wait; %b = ...
+%a = @weights[...]; %b = @written_by_the_last_launch[...]    =>    %a = ...; sync wait; %b = ...
 """
 
 from __future__ import annotations

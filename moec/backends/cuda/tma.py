@@ -1,8 +1,8 @@
 """Hopper's copy engine: move the blocks of matrix products as boxes, wherever their strides allow.
 
-    pair_dots        dot(%x, @w[0, %col, %k]), dot(%x, @w[1, %col, %k])   =>   halves of dot(%x, @w[%pair<2>, %col, %k])
-    box_loads        dot(%x, @w[%col<64>, %start + %k<32>])               =>   dot(%x, box(@w)[0, %start; %col, %k])
-    box_epilogues    store @y[%first + %row<64>, %col<64> if in range]    =>   store box(@y)[..., 0; 1, %row, %col]
+pair_dots        dot(%x, @w[0, %col, %k]), dot(%x, @w[1, %col, %k])   =>   halves of dot(%x, @w[%pair<2>, %col, %k])
+box_loads        dot(%x, @w[%col<64>, %start + %k<32>])               =>   dot(%x, box(@w)[0, %start; %col, %k])
+box_epilogues    store @y[%first + %row<64>, %col<64> if in range]    =>   store box(@y)[..., 0; 1, %row, %col]
 """
 
 from __future__ import annotations

@@ -91,7 +91,9 @@ def is_packed(weight: Expr) -> bool:
 
 
 def reads_codes(value: Expr) -> bool:
-    nodes = walk(value, into=lambda node: not isinstance(node, Access) and (node.binds is None or isinstance(node, Repeat)))
+    nodes = walk(
+        value, into=lambda node: not isinstance(node, Access) and (node.binds is None or isinstance(node, Repeat))
+    )
     return any(isinstance(node, Load) and node.buffer.kind == "input" and not node.dtype.computes for node in nodes)
 
 

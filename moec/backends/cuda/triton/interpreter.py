@@ -239,7 +239,9 @@ def _assembly(text: str, constraints: str, args: Sequence[Any], dtype: tl.dtype,
     sizes = [one.primitive_bitwidth for one in (dtype, *(operand.dtype for operand in operands))]
     if pack != 1 or [{"h": 16, "r": 32}.get(letter) for letter in constraints[1:].split(",")] != sizes:
         raise SimulationError(f"`{text}` is given operands that do not fit its registers, {constraints}")
-    result = ptx_model.model(text)(*np.broadcast_arrays(*(_bits(one.handle.data).astype(np.uint32) for one in operands)))
+    result = ptx_model.model(text)(
+        *np.broadcast_arrays(*(_bits(one.handle.data).astype(np.uint32) for one in operands))
+    )
     data = result.astype(f"u{sizes[0] // 8}").view(numpy_type(dtype))
     return wrap(data, dtype, block=any(operand.type.is_block() for operand in operands))
 

@@ -126,7 +126,5 @@ def _raised(pairs: Pairs, scale: Expr, factor: float) -> Expr:
     """The scale times a large power of two, in both halves."""
     for load in walk(scale):
         if isinstance(load, Load) and load.dtype == U8 and FORMATS["mxfp4"].scale(load) is scale:
-            # An exponent of 255 reads as infinity and stands for NaN. Taking the power away changes no other product.
-            power = cast(load, I32) * (_BOTH_HALVES << 7)
-            return pairs.fma(power, pairs.constant(factor), pairs.neg(power))
+            return pairs.mul(cast(load, I32) * (_BOTH_HALVES << 7), pairs.constant(factor))  # a bare exponent
     return pairs.twice(cast(scale * factor, BF16))

@@ -15,7 +15,6 @@ Bits = np.ndarray
 # The bits of the significand, and the exponent of the least subnormal.
 _FLOATS = {"f16": (11, -24), "bf16": (8, -133)}
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
-    "neg": np.negative,
     "mul.rn": np.multiply,
     "fma.rn": lambda a, b, c: a * b + c,  # a double holds the product exactly
 }

@@ -32,7 +32,7 @@ def word(bits: int) -> Expr:
 
 
 def permute(first: Expr, second: Operand, selector: Expr) -> Expr:
-    """Each of the selector's four low nibbles picks one of the eight bytes, or with 8 added, fills a byte with its sign."""
+    """Each of the selector's four low nibbles picks one of eight bytes, or with 8 added, that byte's sign."""
     return Ptx(PERMUTE, (first, const(second), selector), I32)
 
 
@@ -53,9 +53,6 @@ class Pairs:
 
     def halves(self, pair: Expr) -> tuple[Expr, ...]:
         return tuple(Ptx(text, (pair,), self.dtype) for text in HALVES)
-
-    def neg(self, a: Expr) -> Expr:
-        return Ptx(f"neg.{self.dtype}x2 $0, $1;", (a,), I32)
 
     def mul(self, a: Expr, b: Expr) -> Expr:
         return Ptx(f"mul.rn.{self.dtype}x2 $0, $1, $2;", (a, b), I32)

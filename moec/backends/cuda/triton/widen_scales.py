@@ -13,9 +13,23 @@ from dataclasses import dataclass
 
 from moec.backends.cuda.triton.registers import Ptx, permute
 from moec.ir.dtype import I16, I32, U8
-from moec.ir.expr import ZERO, Expr, Var, all_of, bitcast, cast, const, rewrite, terms, walk, where
+from moec.ir.expr import (
+    ZERO,
+    Expr,
+    Var,
+    all_of,
+    bitcast,
+    cast,
+    const,
+    maximum,
+    minimum,
+    rewrite,
+    substitute,
+    terms,
+    walk,
+)
 from moec.ir.kernel import Buffer, Load, Program
-from moec.ir.tile import Dot, Fold, Lane, Part, Repeat, TileKernel, lanes, map_program
+from moec.ir.tile import Dot, Fold, InRange, Lane, Part, Repeat, TileKernel, lanes, map_program
 from moec.passes.tile.alignment import alignment
 
 _WORD = 4  # bytes
@@ -70,7 +84,12 @@ def _from_words(load: Load, step: Var, steps: dict[Var, int]) -> Expr | None:
     following = Lane("next", I32, 2, max(lane.rank for lane in lanes(index)) + 1)
     two = words.load(index + following, guard=guard & (index + following < words.shape[0]))
     value = permute(Part(following, 0, None, (two,)), Part(following, 1, None, (two,)), (fixed & 3) * 0x1111 + 0x3210)
+    for mask in ragged:
+        # Bytes past the row's end are the next row's, and may be NaN.
+        assert isinstance(mask, InRange) and run is not None
+        left = (mask.args[1] - substitute(mask.args[0], {run: ZERO})) * size - (0 if count is None else count * _WORD)
+        value = permute(value, 0, 0x4444 << minimum(maximum(left, 0), _WORD) * 4 | const(0x3210))
     if run is not None:
         value = (value if count is None else Repeat(count, run, (value,))) >> (run & _WORD // size - 1) * (8 * size)
-    value = cast(where(all_of(ragged), value, 0), U8 if size == 1 else I16)
+    value = cast(value, U8 if size == 1 else I16)
     return value if value.dtype == load.dtype else bitcast(value, load.dtype)

@@ -1,8 +1,8 @@
 """For TVM on Hopper: one warpgroup loads operands into a ring, and the others multiply them and run the epilogue.
 
-    store @y[...] = f(fold %start: dot(%a, %b))    =>    producer: for %start: ring acquire; copy %a, %b; ring publish
-                                                         consumer: ring consume: %product += wgmma(slot, slot)
-                                                                   store @y[...] = f(%product)
+store @y[...] = f(fold %start: dot(%a, %b))    =>    producer: for %start: ring acquire; copy %a, %b; ring publish
+                                                     consumer: ring consume: %product += wgmma(slot, slot)
+                                                               store @y[...] = f(%product)
 """
 
 from __future__ import annotations
