@@ -139,7 +139,7 @@ class _Bench:
             ]
             for call in self.calls
         ]
-        found: dict[str, Any] = {"us": round(1e6 * self.seconds(program, slots), 2)}
+        found: dict[str, Any] = {"us": round(1e6 * self.seconds(program, slots), 2), "launch_count": len(launches)}
         (reference, clear), allowed = expected, tolerances(self.load.graph(), torch.bfloat16)
         errors = distance(slots[0][-2][clear], reference[clear])
         found["error"] = round(max(error / most for error, most in zip(errors, allowed, strict=True)), 3)

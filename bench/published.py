@@ -37,10 +37,13 @@ class Measurement:
     floor_us: float
 
 
+def cell_of(row: dict[str, str]) -> Cell:
+    return Cell(row["gpu"], row["weights"], Sizes(*(int(row[name]) for name in Sizes._fields)), int(row["tokens"]))
+
+
 def read(path: Path) -> list[Measurement]:
     def measurement(row):
-        cell = Cell(row["gpu"], row["weights"], Sizes(*(int(row[name]) for name in Sizes._fields)), int(row["tokens"]))
-        return Measurement(cell, row["engine"], row["kernel"], float(row["us"]), float(row["floor_us"]))
+        return Measurement(cell_of(row), row["engine"], row["kernel"], float(row["us"]), float(row["floor_us"]))
 
     with path.open(encoding="utf-8-sig", newline="") as file:
         return [measurement(row) for row in csv.DictReader(file)]
