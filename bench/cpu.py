@@ -11,7 +11,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -19,10 +19,10 @@ from torch.nn import functional
 
 import moec
 from moec.backends.cpu.instruction_sets import chosen_isa
-from moec.benchmark import peers
+from moec.benchmark import peers, report
 from moec.benchmark.measure import Benchmark
 from moec.benchmark.peers.base import Arguments, Bound, Setting, Side, Unsupported
-from moec.benchmark.result import Rates, Result, Row
+from moec.benchmark.result import Result, Row
 from moec.ir.formats import FORMATS
 from moec.runtime.check import compare
 from moec.tuning.timing import Timer
@@ -30,7 +30,6 @@ from moec.tuning.workload import Weights, Workload
 
 LAYERS = ("2048x1024x64x8", "1024x512x32x8")  # H, I, E, k. The second is Granite 3.1 1B.
 TOKENS = (1, 2, 4, 8, 16, 512)
-PROBE_BYTES, PROBE_LENGTH, PROBE_SIDE, PROBE_ROUNDS = 2**30, 4096, 2048, 7
 
 
 def onednn(setting: Setting) -> Side:
@@ -68,32 +67,13 @@ def onednn(setting: Setting) -> Side:
     return bind
 
 
-def best_rates() -> Rates:
-    """A layer reads and hardly writes, so its bandwidth is that of reads. FLOPs take the faster dtype."""
-
-    def seconds(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(PROBE_ROUNDS):
-            start = time.perf_counter()
-            work()
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    data, vector = torch.randn(PROBE_BYTES // 4).view(-1, PROBE_LENGTH), torch.randn(PROBE_LENGTH)
-    square = torch.randn(PROBE_SIDE, PROBE_SIDE)
-    squares = [square, *([square.bfloat16()] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [])]
-    product = min(seconds(lambda a=a: a @ a.T) for a in squares)
-    # Which of the two is faster, and threaded, depends on the BLAS.
-    read = min(seconds(lambda: data @ vector), seconds(data.sum))
-    return Rates(PROBE_BYTES / read, 2 * PROBE_SIDE**3 / product, 0.0)
-
-
 def cell(row: Row) -> str:
     return f"{row.times['eager'].median * 1e3:.2f}" if row.times else row.status
 
 
-def line(result: Result, rates: Rates) -> str:
-    own, floor = result.own(), result.work["layer"].floor(rates)
+def line(result: Result) -> str:
+    assert result.rates
+    own, floor = result.own(), result.work["layer"].floor(result.rates)
     ratios = [ratio for row in result.rows if row.side.startswith("transformers") and (ratio := result.ratio(row))]
     cells = [
         *(result.layer, result.dtype, str(result.tokens)),
@@ -156,11 +136,7 @@ def main() -> None:
                 print(f"| {layer} | {dtype} | {cells} |", flush=True)
         return
     rivals = [*peers.select(args.peers), peers.Peer("oneDNN", "layer", "torch", onednn)]
-    rates = best_rates()
-    print(
-        f"{chosen_isa().name}. Measured: {rates.bandwidth / 1e9:.1f} GB/s, {rates.flops / 1e9:.0f} GFLOP/s."
-    )
-    print("Median milliseconds, measured. The floor is predicted from those two rates.\n")
+    print(f"Instruction set {chosen_isa().name}. Median milliseconds, measured.\n")
     sides = [peer.name.removeprefix("transformers-") for peer in rivals]
     heads = ["Layer", "dtype", "T", "moec", *sides, "Floor", "moec's spread", "Over transformers' best"]
     print(header(heads))
@@ -171,9 +147,9 @@ def main() -> None:
             benchmark = Benchmark(layer, op, rivals, getattr(torch, dtype), torch.device("cpu"), args.seconds)
             for tokens in args.tokens:
                 result = benchmark.measure(tokens)
-                print(line(result, rates), flush=True)
+                print(line(result), flush=True)
                 notes |= {f"{row.side}: {note}" for row in result.rows for note in row.notes}
-    print(f"\n{result.device}; {', '.join(f'{name} {version}' for name, version in result.versions.items())}")
+    print(f"\n{report.provenance(result)}")
     print(*sorted(notes), sep="\n")
 
 

@@ -15,9 +15,9 @@ from moec.ir.formats import FORMATS
 from moec.spec import LayerSpec
 from moec.tuning.timing import Timer
 
-# The bytes of a copy and the side of a product that are large enough to reach a device's rates.
-_PROBES = {"cuda": (2**30, 8192), "cpu": (2**28, 768)}
-_ROUNDS = 7
+# The bytes of a pass over memory, and the side of a product that are large enough to reach a device's rates.
+_PROBES = {"cuda": (2**30, 8192), "cpu": (2**29, 768)}
+_ROUNDS, _ROW = 7, 4096
 
 
 def count_work(
@@ -56,11 +56,20 @@ def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
 
     def seconds(work: Callable[[], object]) -> float:
         sample = Timer(device).prepare(lambda _: work(), [{}])
-        return statistics.median(sample() for _ in range(_ROUNDS))
+        times = [sample() for _ in range(_ROUNDS)]
+        return min(times) if device.type == "cpu" else statistics.median(times)  # other processes only ever add time
 
     size, side = _PROBES[device.type]
-    source = torch.randn(size // 4, device=device)
-    copy = torch.empty_like(source)
+    source = torch.rand(size // 4, device=device)
+
+    def bandwidth() -> float:
+        if device.type == "cpu":
+            # A layer hardly writes, and a CPU reads faster than it copies. Which reader is faster depends on the BLAS.
+            matrix = source.view(-1, _ROW)
+            return size / min(seconds(lambda: matrix @ source[:_ROW]), seconds(source.sum))
+        # Not `copy_`, which a graph may hand to the copy engines: a layer's bytes move through a kernel.
+        copy = torch.empty_like(source)
+        return 2 * size / seconds(lambda: torch.neg(source, out=copy))
 
     def product_rate(kind: torch.dtype) -> float:
         if kind == torch.float8_e4m3fn:
@@ -73,8 +82,7 @@ def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
     # A CPU with no 16-bit products is many times faster on widened operands.
     kinds = {dtype, torch.float32} if device.type == "cpu" else {dtype}
     return Rates(
-        # Not `copy_`, which a graph may hand to the copy engines: a layer's bytes move through a kernel.
-        bandwidth=2 * size / seconds(lambda: torch.neg(source, out=copy)),
+        bandwidth=bandwidth(),
         flops=max(map(product_rate, kinds)),
         launch=seconds(lambda: torch_private.spin_gpu(0)) if device.type == "cuda" else 0.0,
     )

@@ -1,4 +1,4 @@
-"""Timing a layer that is a graph. No peer runs one, so it is set beside its floor alone."""
+"""Timing a layer that is a graph. No peer runs one, so it is set beside plain torch and its floor."""
 
 from __future__ import annotations
 

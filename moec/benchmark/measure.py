@@ -9,20 +9,20 @@ import math
 import platform
 import textwrap
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import islice
+from functools import cache, cached_property, partial
+from itertools import cycle, islice
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from moec.benchmark import probes, training
+from moec.benchmark import baseline, probes, training
 from moec.benchmark.floors import count_work, measure_rates
 from moec.benchmark.peers import Peer
 from moec.benchmark.peers.base import Arguments, Bound, Setting, Side, Unsupported
-from moec.benchmark.result import INFERENCE, MOEC, TRAINING, Result, Row, Timing, Work
+from moec.benchmark.result import INFERENCE, MOEC, TORCH, TRAINING, Result, Row, Timing, Work
 from moec.benchmark.unpacked import unpacked
 from moec.benchmark.verify import Verifier
 from moec.checkpoints.packing import packed_formats
@@ -41,12 +41,20 @@ from moec.tuning.timing import Sampler, Timer
 from moec.tuning.workload import Weights, Workload
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 31
+_SLOW_CALLS = 3
+_SLOW_SECONDS, _SLOW_RATIO = 0.1, 5  # a slow peer's call takes over this long, and over this many times moec's
+_SPARE_MEMORY = 0.5  # of what is free, the most that the baseline's dequantised weights may take
 _PROFILED_CALLS = 4
 _TRAINING_CALLS = 4  # in a sample at least, so that the host runs ahead of a GPU, as it does in a training step
 _LONGEST_NOTE = 200
 BROKE_THE_DEVICE = " broke the device: "  # between a side's name and CUDA's own words
 
 Calls = dict[str, list[dict[str, Tensor]]]  # the rotation, by scope
+Say = Callable[[str], None]
+
+
+def _ignore(news: str) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,7 @@ class Benchmark:
     `seconds` is roughly how long a workload's samples take. `thorough` lets peers run their whole autotuning.
     With `train`, a workload has two `phases`, and every input that can learn gets a gradient.
     A peer that lacks the routed experts' format runs on dequantised weights, or with `same_format` does not run.
+    `with_baseline` adds the same layer in plain torch.
     """
 
     def __init__(
@@ -80,6 +89,7 @@ class Benchmark:
         thorough: bool = False,
         train: bool = False,
         same_format: bool = False,
+        with_baseline: bool = False,
     ) -> None:
         self.name, self.op, self.seconds, self.same_format = name, op, seconds, same_format
         self.setting = Setting(
@@ -88,22 +98,34 @@ class Benchmark:
         self.phases = TRAINING if train else (INFERENCE,)
         self.target = resolve_target(op.definition.target, device, op.definition.simulate)
         whole, alone = (Peer(MOEC, scope, MOEC, partial(self._own, scope)) for scope in ("layer", "experts"))
+        if with_baseline:
+            peers = [Peer(TORCH, "layer", TORCH, self._baseline), *peers]
         self._peers = {(peer.name, peer.scope): peer for peer in (whole, *peers, alone)}
         self._weights = Weights()
         self._sides: dict[Peer, Side] = {}
 
     @torch.no_grad()
-    def measure(self, tokens: int, routing: str = "uniform", phase: str = INFERENCE) -> Result:
-        result, entrants = self.check(tokens, routing, phase)
+    def measure(self, tokens: int, routing: str = "uniform", phase: str = INFERENCE, say: Say = _ignore) -> Result:
+        """`say` is told of each step."""
+        result, entrants = self.check(tokens, routing, phase, say)
         on_gpu = self.setting.device.type == "cuda"
         timers = {"eager": Timer(self.setting.device, graphs=False), "graph": Timer(self.setting.device)}
         samplers: list[tuple[Row, str, Sampler]] = []
+        say("timing")
+        own = 0.0 if result.rates else math.inf  # moec's time for a call; beside a simulation, nothing is slow
         for entrant in entrants:
             row, first = entrant.row, entrant.bound[id(entrant.calls[0])].run
             with _contained(row):
                 modes, calls = ["eager"], list(entrant.calls)
                 if on_gpu:
                     row.peak_bytes = probes.peak_bytes(first)
+                if row.side == MOEC:
+                    own = own or self._call_time(first)
+                elif samples := self._if_slow(entrant, max(_SLOW_SECONDS, _SLOW_RATIO * own)):
+                    row.times["eager"] = Timing.of(samples)
+                    row.notes.append(f"where a call is very slow, just {_SLOW_CALLS} are timed, one after another")
+                    continue
+                if on_gpu:
                     if phase != INFERENCE:
                         calls *= math.ceil(_TRAINING_CALLS / len(calls))
                     elif probes.waits_for_device(first):
@@ -121,8 +143,11 @@ class Benchmark:
         return result
 
     @torch.no_grad()
-    def check(self, tokens: int, routing: str = "uniform", phase: str = INFERENCE) -> tuple[Result, list[Entrant]]:
+    def check(
+        self, tokens: int, routing: str = "uniform", phase: str = INFERENCE, say: Say = _ignore
+    ) -> tuple[Result, list[Entrant]]:
         """A result with no times yet, and the sides that may be timed."""
+        say("making inputs")
         calls = self._calls(tokens, routing)
         verifier_of = cache(lambda scope, products: Verifier(self._graph(scope, products), calls[scope][0]))
         rows: list[Row] = []
@@ -133,9 +158,11 @@ class Benchmark:
             rows.append(row := Row(peer.name, peer.scope))
             with _contained(row):
                 bound = self._bind(peer, calls[peer.scope])
+                say(f"{'building and ' * (peer.name == MOEC)}checking {peer.name}")
                 lacking = self._lacking(peer)
                 row.dequantized = "down" in lacking
-                first, call, verifier = bound[0], calls[peer.scope][0], verifier_of(peer.scope, not row.dequantized)
+                products = not row.dequantized and peer.name != TORCH  # whether it may take FP8 products
+                first, call, verifier = bound[0], calls[peer.scope][0], verifier_of(peer.scope, products)
                 out, ids = first.run(), first.route and first.route()
                 if phase == "backward":
                     differentiate = partial(training.gradients, out, call=call)
@@ -180,6 +207,33 @@ class Benchmark:
             return lambda call: Bound(lambda: op.experts(**call))
         return lambda call: Bound(lambda: op(**call), lambda: self._route(call)[0])
 
+    def _baseline(self, _: Setting) -> Side:
+        def bind(call: Arguments) -> Bound:
+            return baseline.bind(self.op.definition.graph("forward", call, fp8=False), call)
+
+        return bind
+
+    @cached_property
+    def _can_unpack(self) -> bool:
+        """Whether memory has room for every set of weights in the model's dtype."""
+        formats = packed_formats(self.setting.spec)
+        count = sum(
+            one[key].numel() * formats[key].per_byte for one in self._weights.sets for key in formats & one.keys()
+        )
+        return count * self.setting.dtype.itemsize < _SPARE_MEMORY * probes.free_bytes(self.setting.device.type)
+
+    def _call_time(self, run: Callable[[], object]) -> float:
+        return Timer(self.setting.device, graphs=False).seconds(run)
+
+    def _if_slow(self, entrant: Entrant, limit: float) -> list[float]:
+        """The times of a few single calls, unless one is within the limit. Such a peer is spared the usual rounds."""
+        samples: list[float] = []
+        for call in islice(cycle(entrant.calls), _SLOW_CALLS if limit < math.inf else 0):
+            samples.append(self._call_time(partial(entrant.run, call)))
+            if samples[-1] <= limit:
+                return []
+        return samples
+
     def _bind(self, peer: Peer, calls: Sequence[Arguments]) -> list[Bound]:
         if self.setting.training and not peer.trains:
             raise Unsupported("has no backward pass")
@@ -197,7 +251,9 @@ class Benchmark:
         """The packed weights that a side cannot take."""
         spec, graph = self.setting.spec, self._graph(peer.scope)
         packed = {key for key in packed_formats(spec) if layout.supplied(graph, key)}
-        return set() if peer.name == MOEC else packed - set(peer.keeps(spec))
+        if peer.name == MOEC or (peer.name == TORCH and not self._can_unpack):
+            return set()
+        return packed - set(peer.keeps(spec))
 
     def _graph(self, scope: str, fp8_products: bool = True) -> Graph:
         return self.op.definition.graph("forward" if scope == "layer" else scope, fp8=fp8_products and self.target.fp8)
@@ -291,4 +347,5 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return f"{model}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return f"{model}, {threads} thread{'s' * (threads > 1)}"

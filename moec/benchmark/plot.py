@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from moec.benchmark.peers import PEERS
-from moec.benchmark.result import MODES, MOEC, Result
+from moec.benchmark.result import MODES, MOEC, TORCH, Result
 
-_COLOURS = {MOEC: "black"} | {peer.name: f"C{number}" for number, peer in enumerate(PEERS)}
+_COLOURS = {MOEC: "black", TORCH: "darkgoldenrod"} | {peer.name: f"C{number}" for number, peer in enumerate(PEERS)}
 _SCOPES = {"layer": "whole layer", "experts": "experts alone"}
 _MODES = {"graph": "CUDA graph", "eager": "eager"}
 

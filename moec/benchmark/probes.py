@@ -1,14 +1,27 @@
-"""What a GPU shows about a call besides its time: its memory, its kernels, and whether the host waits for it."""
+"""What a device shows about a call besides its time: its memory, its kernels, and whether the host waits for it."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from moec.benchmark.result import Kernel
+
+
+def free_bytes(device: str) -> int:
+    """What this process may still take. On a CPU, that is the least of what the kernel and a container allow."""
+    if device == "cuda":
+        return torch.cuda.mem_get_info()[0]
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    limits = [int(fields["MemAvailable:"]) * 1024]
+    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.exists() and (limit := path.read_text().strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits)
 
 
 def peak_bytes(run: Callable[[], object]) -> int:

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from moec.benchmark.peers.base import NEEDS_GPU
 from moec.benchmark.result import INFERENCE, MODES, Result, Row, Timing
 
 _LONGEST_KERNEL_NAME = 70
@@ -53,8 +54,9 @@ def provenance(result: Result) -> str:
     if not result.rates:
         return f"Checked on a {where}. A simulation has no speed. Work is counted."
     launch = f", an empty launch in a graph {micros(result.rates.launch)} µs" if result.rates.launch else ""
+    moving = "copy" if result.rates.launch else "read"
     return (
-        f"Measured on {where}: copy {result.rates.bandwidth / 1e9:,.0f} GB/s, dense product "
+        f"Measured on {where}: {moving} {result.rates.bandwidth / 1e9:,.0f} GB/s, dense product "
         f"{result.rates.flops / 1e12:.3g} TFLOP/s{launch}. Times are measured medians, ± half the interquartile range. "
         "Launches, bytes and FLOPs are counted. Floors are predicted from those counts and the measured rates."
     )
@@ -109,6 +111,22 @@ def kernels(result: Result, most: int = 8) -> Table:
             short = name.removeprefix("void ")[:_LONGEST_KERNEL_NAME]
             lines.append([row.side, row.scope, short, f"{launches:g}", micros(seconds)])
     return Table(["side", "scope", "kernel", "launches", "µs, eager"], lines)
+
+
+def remarks(results: Sequence[Result]) -> list[str]:
+    """What `notes` holds, for one layer: sides with the same note share a line, and so do all absent peers."""
+    absent: dict[str, dict[str, None]] = {}
+    said: dict[str, dict[str, None]] = {}
+    for row in (row for result in results for row in result.rows):
+        if row.status == "missing" or row.notes == [NEEDS_GPU]:
+            absent.setdefault("not installed" if row.status == "missing" else "no GPU", {})[row.side] = None
+            continue
+        for note in row.notes:
+            said.setdefault(note if row.status == "ok" else f"{row.status}: {note}", {})[row.side] = None
+    lines = [f"{', '.join(names)}: {note}" for note, names in said.items()]
+    if absent:
+        lines.append("Not run: " + "; ".join(f"{', '.join(names)} ({why})" for why, names in absent.items()))
+    return lines
 
 
 def notes(results: Sequence[Result]) -> Table:

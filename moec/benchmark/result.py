@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-MOEC = "moec"
+MOEC, TORCH = "moec", "torch"  # the names of two sides: the compiled layer, and the baseline
 MODES = ("graph", "eager")
 INFERENCE = "inference"
 TRAINING = ("forward", "backward")  # the phases of a training step, which are timed apart
@@ -54,7 +54,7 @@ class Kernel:
 class Rates:
     """What the device does at best."""
 
-    bandwidth: float  # bytes a second, read and written, in a large copy
+    bandwidth: float  # bytes a second, read and written by a GPU's copy, or read by a CPU
     flops: float  # a second, in a large dense product
     launch: float  # seconds for an empty kernel in a CUDA graph; 0 on a CPU
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from moec.cli.bench import bench
 from moec.cli.check import check
 from moec.cli.compile import compile
+from moec.cli.presets import presets
 from moec.cli.tune import tune
 from moec.errors import MoecError
+from moec.version import VERSION
 
 # typer gives this class no name of its own, and releases differ in where it lives.
 UsageError: Any = typer.BadParameter.__base__
@@ -24,11 +26,17 @@ app.command()(compile)
 app.command()(check)
 app.command()(tune)
 app.command()(bench)
+app.command()(presets)
 
 
 @app.callback(invoke_without_command=True)
-def _root(context: typer.Context) -> None:
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
     """Compile Mixture-of-Experts layers to tuned kernels."""
+    if version:
+        print(f"moec {VERSION}")
+        raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
 

@@ -31,7 +31,7 @@ def check(
     They run on this machine's GPU, or else on its CPU. A GPU target with no GPU is simulated. By default, there is a
     token count for each family of schedules. With --backward, every gradient is compared too.
     """
-    given, model = options.load()
+    (given, model), tokens = options.load(), sorted(set(tokens or ()))
     chosen, simulate = common.where(options.target, options.backend)
 
     from moec.runtime.check import compare, compare_gradients, random_inputs
@@ -53,7 +53,9 @@ def check(
     if not options.as_json:
         place = "simulated on the CPU" if simulate else f"run on {device}"
         print(f"{options.spec} for {chosen.name}, {place}: {common.precision(model, formats)}")
-        print(f"{shrunk}\n" if shrunk else "", flush=True)
+        if shrunk:
+            common.print_wrapped(shrunk)
+        print(flush=True)
 
     calls: list[dict[str, Any]] = []
     for count in counts:
@@ -77,10 +79,20 @@ def check(
         }
         common.print_json(run | {"formats": formats, "calls": calls, "passed": not failed})
     else:
-        common.print_table([key.replace("_", " ") for key in calls[0]], (list(call.values()) for call in calls))
+        _show(calls)
     if failed:
         typer.echo(f"moec: the kernels do not match the reference at {', '.join(failed)} tokens", err=True)
         raise typer.Exit(1)
+
+
+def _show(calls: list[dict[str, Any]]) -> None:
+    first = calls[0]
+    columns = [key for key in first if not key.endswith("tolerance")]
+    common.print_table([key.replace("_", " ") for key in columns], ([call[key] for key in columns] for call in calls))
+    allowed = "{tolerance:.3g} overall, {token_tolerance:.3g} for the worst token".format_map(first)
+    if "gradients" in first:
+        allowed += ", {gradient_tolerance:.3g} for a gradient".format_map(first)
+    print(f"\nRelative error allowed: {allowed}.")
 
 
 def _family(definition: Definition, dtype: DType, target: Target, tokens: int) -> str:

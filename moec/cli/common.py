@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
+import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moec.errors import InputError, SpecError, TargetError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from moec.spec import LayerSpec
 
 DEFAULT_GPU = "h100"
+WIDTH = 100  # columns of a report
 
 _SIMULATED_WEIGHTS = 2**21  # elements; more take the simulator minutes
 _MEMORY_SHARE = 0.7
@@ -150,8 +152,7 @@ def obstacle(
     definition: Definition, dtype: DType, tokens: int, device: str, simulate: bool, backward: bool = False
 ) -> str | None:
     """Why the layer cannot be checked here as it is."""
-    import torch
-
+    from moec.benchmark.probes import free_bytes
     from moec.ir.graph import ROW, TOKEN, Decode
 
     graph, slots = definition.graph(), tokens * definition.routing.top_k
@@ -170,20 +171,10 @@ def obstacle(
     if backward:  # and autograd holds every value, and each weight and its gradient, in float64
         needed += 8 * (sum(size for op, size in sizes.items() if op.type.per_token) + 4 * weights)
         needed += 8 * sum(decoded.values())
-    free = torch.cuda.mem_get_info()[0] if device == "cuda" else _host_memory()
+    free = free_bytes(device)
     if needed > _MEMORY_SHARE * free:
         return f"needs {needed / 2**30:.1f} GiB, too much of the {free / 2**30:.1f} GiB that are free"
     return None
-
-
-def _host_memory() -> int:
-    """Bytes that this process may still take: the least of what the kernel and a container allow."""
-    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    limits = [int(fields["MemAvailable:"]) * 1024]
-    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (limit := path.read_text().strip()).isdigit():
-            limits.append(int(limit))
-    return min(limits)
 
 
 def shrink(layer: LayerSpec | Graph, reason: str) -> tuple[LayerSpec, str]:
@@ -210,18 +201,36 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Cells are plain text, never markup. Into a pipe, lines are as long as they need to be."""
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
+def print_wrapped(text: str, label: str = "") -> None:
+    indent = " " * (len(label) or 2)
+    print(textwrap.fill(text, WIDTH, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], width: int = 1000) -> None:
+    """Cells are plain text, never markup. They wrap to fit `width`, and a terminal. Numbers stand to the right."""
     from rich import box
     from rich.console import Console
-    from rich.table import Column, Table
+    from rich.table import Table
 
-    table = Table(*(Column(name, overflow="fold") for name in headers), box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*map(_cell, row))
+    cells = [list(map(_cell, row)) for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for at, name in enumerate(headers):
+        numeric = all(re.fullmatch(r"[-\d.,e×±% ]*", row[at]) for row in cells)
+        table.add_column(name, overflow="fold", justify="right" if numeric else "left")
+    for row in cells:
+        table.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 1000
+    console.width = min(console.width, width) if console.is_terminal else width
     console.print(table)
 
 

@@ -7,37 +7,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moec.cli import common, serving
-from moec.cli.options import Options, Tokens, with_options
+from moec.cli import common, kernel_report, serving
+from moec.cli.options import Options, TokenCounts, with_options
 from moec.errors import InputError
 
 if TYPE_CHECKING:
     from moec.backends.base import KernelReport
+    from moec.ir.target import Target
+    from moec.runtime.definition import Definition, Plan
 
 _SHOWN_LEVELS = {"simplify": "graph", "pack_launches": "kernel"}
-# The table's columns, by the fact that each shows. --json has every fact.
-_COLUMNS = {
-    "backend": "back end",
-    "warps": "warps",
-    "registers": "registers",
-    "shared": "shared bytes",
-    "spills": "spills",
-    "matrix_instructions": "matrix instructions",
-    "tma_loads": "TMA loads",
-    "tma_stores": "TMA stores",
-    "pipelined": "pipelined",
-}
+_USUAL_TOKENS = 4096
 
 
 @with_options
 def compile(
     options: Options,
-    tokens: Tokens = 4096,
+    tokens: TokenCounts = None,
     out: Annotated[
         Path | None, typer.Option("--out", metavar="DIR", help="Write a bundle, and each launch's source and binary.")
     ] = None,
     min_tokens: Annotated[
-        int, typer.Option("--min-tokens", metavar="N", min=1, help="The bundle has kernels from here up to --tokens.")
+        int, typer.Option("--min-tokens", metavar="N", min=1, help="The bundle serves from here to the most --tokens.")
     ] = 1,
     entries: Annotated[
         list[str] | None,
@@ -51,19 +42,23 @@ def compile(
     vllm: serving.Vllm = False,
     expert_parallel: serving.ExpertParallel = False,
     print_ir: Annotated[bool, typer.Option("--print-ir", help="Also print the three levels of IR.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also count each kernel's blocks, registers and instructions.")
+    ] = False,
 ) -> None:
     """Lower a layer, build its kernels and report on each.
 
-    This needs no GPU. The default target is this machine's GPU, or else h100.
+    This needs no GPU. The default target is this machine's GPU, or else h100, and the default call has 4096
+    tokens. Of several token counts, the largest is the one whose sources --out writes and whose IR is printed.
     """
     from moec.bundles.folder import prepare, replace_files
     from moec.ir.target import load_target
     from moec.ir.text import to_text
+    from moec.runtime import summary
     from moec.runtime.definition import Definition
     from moec.runtime.entry import full_backward
     from moec.runtime.layout import usual_layouts
     from moec.scheduling.buckets import bucket
-    from moec.scheduling.predict import launch_times
 
     if vllm and (options.backward or entries):
         raise InputError("--vllm chooses the entry points, so it takes neither --backward nor --entry")
@@ -89,38 +84,27 @@ def compile(
         if name not in ("lower", "split_k"):
             levels[_SHOWN_LEVELS.get(name, "tile")] = ir
 
-    most = bucket(tokens)
     entry = full_backward(definition.graph(), model) if options.backward else "forward"
     layouts = usual_layouts(definition.graph(entry), model, vocabulary)
     if vllm:
         calls, entry, layouts = serving.plugin_calls(definition, model, chosen, held)
-    plan = definition.plan(entry, layouts, chosen, most, observe=observe)
-    reports = plan.executable.report(min(tokens, most))
-    times: list[Any] = [None] * len(reports)  # a CPU's model only ranks
-    if chosen.device != "cpu":
-        audits = [report.facts for report in reports]
-        times = [round(us, 2) for us in launch_times(plan.problems, plan.schedule, chosen, min(tokens, most), audits)]
+    weight_bytes = summary.weight_bytes(layouts if vllm else usual_layouts(definition.graph(), model, vocabulary))
+    reported = []
+    for count in sorted(set(tokens or [_USUAL_TOKENS])):
+        plan = definition.plan(entry, layouts, chosen, bucket(count), observe=observe)
+        reports = plan.executable.report(min(count, bucket(count)))
+        reported.append(_call(plan, reports, chosen, count, options.backward))
     result: dict[str, Any] = {
         "spec": options.spec,
         "target": chosen.name,
         "backend": chosen.backend if options.backend == "auto" else options.backend,
         "dtype": model.name,
         "formats": definition.formats(chosen),
-        "tokens": tokens,
         "backward": options.backward,
-        "bucket": most,
-        "schedule": {"origin": plan.origin, **plan.schedule.to_dict()},
-        "predicted_us": None if None in times else round(sum(times), 2),
-        "kernels": [
-            {
-                "name": report.name,
-                "problems": [problem.key for problem in problems],
-                "blocks": report.blocks,
-                "predicted_us": time,
-                **report.facts,
-            }
-            for report, problems, time in zip(reports, plan.problems, times, strict=True)
-        ],
+        "layer": _understood(definition),
+        "weight_bytes": weight_bytes,
+        **reported[-1],
+        "calls": reported,
     }
     if out is not None:
         from moec.runtime.compiled import CompiledLayer
@@ -133,35 +117,56 @@ def compile(
             for position, report in enumerate(reports, 1)
             for suffix, data in report.files.items()
         }
-        files |= bundle_files(calls, chosen, min_tokens, tokens, entries or (), options.backward)
+        files |= bundle_files(calls, chosen, min_tokens, count, entries or (), options.backward)
         result["files"] = list(map(str, replace_files(out, files)))
     if print_ir:
         result["ir"] = {level: to_text(ir) for level, ir in levels.items()}
-    common.print_json(result) if options.as_json else _show(result, reports)
+    common.print_json(result) if options.as_json else kernel_report.show(result, verbose)
 
 
-def _show(result: dict[str, Any], reports: list[KernelReport]) -> None:
-    for level, text in result.get("ir", {}).items():
-        print(f"// {level} level\n{text}")
-    print(
-        "{spec} for {target} through {backend}: {dtype}, {tokens}-token call".format_map(result)
-        + ", backward" * result["backward"]
-        + ", {formats}".format_map(result) * bool(result["formats"])
-    )
-    print("{family} schedule ({origin})".format_map(result["schedule"]))
-    if result["predicted_us"] is not None:
-        print("Predicted time: {predicted_us:.1f} µs".format_map(result))
-    if result["tokens"] > result["bucket"]:
-        print(f"The call runs in slices of {result['bucket']} tokens, and this is one slice.")
-    print()
-    facts = reports[0].facts
-    columns = [fact for fact in _COLUMNS if fact in facts] if "registers" in facts else list(facts)
-    common.print_table(
-        ["kernel", "blocks", *(_COLUMNS.get(fact, fact.replace("_", " ")) for fact in columns)],
-        ([report.name, report.blocks, *map(report.facts.get, columns)] for report in reports),
-    )
-    for report in reports:
-        for warning in report.facts.get("warnings", ()):
-            print(f"{report.name}: {warning}")
-    if "files" in result:
-        print(f"\nWrote {len(result['files'])} files to {Path(result['files'][0]).parent}")
+def _understood(definition: Definition) -> dict[str, str]:
+    from moec.runtime import layout, summary
+    from moec.spec import LayerSpec
+
+    layer, sizes = definition.layer, summary.sizes(definition)
+    if isinstance(layer, LayerSpec):
+        return {"layer": sizes, "router": summary.router(layer), "experts": summary.experts(layer)}
+    shapes = {key: ",".join(str(n or "T") for n in layout.expected_shape(layer, key)) for key in layout.keywords(layer)}
+    return {"layer": sizes, "inputs": " ".join(f"{key}[{shape}]" for key, shape in shapes.items())}
+
+
+def _call(plan: Plan, reports: list[KernelReport], target: Target, tokens: int, backward: bool) -> dict[str, Any]:
+    """The report for one token count. A CPU's has no times, since its cost model only ranks."""
+    from moec.scheduling.buckets import bucket
+    from moec.scheduling.predict import launch_times
+    from moec.scheduling.roofline import launch_rooflines, layer_floor
+
+    sliced = min(tokens, bucket(tokens))
+    total: dict[str, Any] = {"predicted_us": None, "floor_us": None}
+    each = [total | {"bound": None}] * len(reports)
+    if target.device != "cpu":
+        times = launch_times(plan.problems, plan.schedule, target, sliced, [report.facts for report in reports])
+        rooflines = launch_rooflines(plan.problems, target, sliced)
+        total = {"predicted_us": round(sum(times), 2), "floor_us": round(layer_floor(rooflines), 2)}
+        each = [
+            {"predicted_us": round(time, 2), "floor_us": round(roofline.floor, 2), "bound": roofline.bound(time)}
+            for time, roofline in zip(times, rooflines, strict=True)
+        ]
+    return {
+        "tokens": tokens,
+        "bucket": bucket(tokens),
+        "schedule": {"origin": plan.origin, **plan.schedule.to_dict()},
+        "scratch_bytes": plan.executable.scratch_bytes(sliced),
+        **total,
+        "kernels": [
+            {
+                "name": report.name,
+                "job": kernel_report.job(problems, backward),
+                "problems": [problem.key for problem in problems],
+                "blocks": report.blocks,
+                **timed,
+                **report.facts,
+            }
+            for report, problems, timed in zip(reports, plan.problems, each, strict=True)
+        ],
+    }

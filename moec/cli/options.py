@@ -32,7 +32,6 @@ TargetName = Annotated[
     str, typer.Option("--target", metavar="NAME", help="cpu, or a GPU such as h100 or a100; auto suits this machine.")
 ]
 Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help="triton or tvm; auto is the target's own.")]
-Tokens = Annotated[int, typer.Option("--tokens", metavar="N", min=1, max=MAX_TOKENS, help="Tokens in a call.")]
 TokenCounts = Annotated[
     list[int] | None,
     typer.Option("--tokens", metavar="N", min=1, max=MAX_TOKENS, help="Tokens in a call; may be repeated."),
@@ -43,7 +42,8 @@ Weights = Annotated[
     typer.Option(
         "--weights",
         metavar="FORMAT",
-        help="In place of the config's: bf16 (unpacked, in --dtype), fp8, mxfp4, int4, fp8_64, fp8_32 or fp8_channel.",
+        help="In place of the config's: bf16 (unpacked, in --dtype), fp8, mxfp4, nvfp4, int4, or a variant such "
+        "as fp8_channel or int4_128_zp.",
     ),
 ]
 Activations = Annotated[

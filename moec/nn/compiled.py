@@ -158,5 +158,8 @@ class CompiledModule(nn.Module):
         if "original" not in vars(self) or name.startswith("_") or name in ("forward", "training"):
             super().__setattr__(name, value)
 
-    def __repr__(self) -> str:
-        return f"Compiled{self.original!r}"
+    def _get_name(self) -> str:
+        return f"Compiled{self.original._get_name()}"
+
+    def extra_repr(self) -> str:
+        return "\n".join(filter(None, [self.original.extra_repr(), f"moec: {self.moec_op.summary}"]))

@@ -20,7 +20,7 @@ from moec.nn.auxiliary import Account
 from moec.nn.frozen import converted_dtype, keeping_dtypes, packed_tensors, prepare_to_load
 from moec.nn.load import Load, Tally, read, training_pass
 from moec.nn.losses import Losses, sequence_loss, switch_loss, z_loss
-from moec.runtime import layout
+from moec.runtime import layout, summary
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
 from moec.torch_private import own_parameters
@@ -319,9 +319,11 @@ class MoE(nn.Module):
             self.selection_bias: Tensor = self.selection_bias.float()
 
     def extra_repr(self) -> str:
-        defaults = LayerSpec.__dataclass_fields__
-        fields = [f"{k}={v!r}" for k, v in self.spec.to_dict().items() if v != defaults[k].default]
-        return ", ".join(fields + [f"packed={self.packed}"] * bool(self.spec.scales))
+        """A spec may name a format, and the layer still hold plain weights."""
+        formats = summary.formats(self.spec) if self.packed else ""
+        shard = "expert-parallel" if self.sharding else ""
+        parts = [summary.sizes(self.op.definition), self.spec.activation, formats, shard]
+        return ", ".join(filter(None, [*parts, *summary.options(self.op.definition)]))
 
 
 def _check_bundle(layer: MoE, held: LayerSpec | Graph) -> None:

@@ -21,7 +21,7 @@ from moec.ir.graph import MAX_TOP_K, Graph, Router
 from moec.ir.schedule import Schedule
 from moec.ir.target import load_target
 from moec.ir.verify import verify
-from moec.runtime import ops
+from moec.runtime import ops, summary
 from moec.runtime.definition import Definition, decode
 from moec.spec import LayerSpec
 
@@ -129,7 +129,7 @@ class CompiledLayer:
         return not scale and keyword not in self._never_cast
 
     def __repr__(self) -> str:
-        return f"CompiledLayer({self._text})"
+        return f"CompiledLayer({summary.one_line(self.definition)})"
 
 
 @lru_cache(256)

@@ -17,7 +17,7 @@ from moec import torch_private
 from moec.errors import InputError, IRError
 from moec.ir.formats import FORMATS, SCALE, weight_of
 from moec.passes.graph.pack import packed
-from moec.runtime import ops
+from moec.runtime import ops, summary
 from moec.runtime.compiled import CompiledLayer, autocast, autocast_dtype
 from moec.runtime.definition import Definition
 from moec.runtime.source import OWN, Source
@@ -234,8 +234,16 @@ class TracedLayer:
     def definition(self) -> Definition:
         return self.usual().op.definition
 
+    @property
+    def summary(self) -> str:
+        """Of the latest call's layer. This traces nothing."""
+        found = self._known.get(self._latest) if self._latest else None
+        parts = [summary.sizes(found.op.definition) if found else "not traced yet"]
+        parts += [f"{self.weights} weights"] if self.weights else []
+        return ", ".join(parts + (summary.options(found.op.definition) if found else []))
+
     def __repr__(self) -> str:
-        return f"TracedLayer({self.source.place})"
+        return f"TracedLayer({getattr(self.source.code, '__name__', type(self.source.code).__name__)}: {self.summary})"
 
 
 def _static(values: Sequence[Any]) -> tuple[Any, ...]:

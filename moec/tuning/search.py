@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -28,7 +29,7 @@ from moec.tuning.worker import JobError, Worker
 SET_UP_TIMEOUT, RUN_TIMEOUT = 600.0, 60.0
 _CONTENDS = 1.15  # a first time within this factor of the best enters the race
 _BETTER = {"cuda": 0.995, "cpu": 0.975}  # a challenger must win by more than the device's noise
-_FINAL_ROUNDS = 12
+_FINAL_ROUNDS, _COMPARING_ROUNDS = 12, 5
 # Of the candidates tried; other kinds have 1.
 _SHARE = {Kind.gather_gemm: 4, Kind.grouped_gemm: 4, Kind.outer: 4, Kind.gemm: 2, Kind.router: 2}
 
@@ -62,6 +63,7 @@ class Search:
         if self.backend and tvm_space.triton_only(work.sorted, setting.target, training=setting.entry != "forward"):
             self.backend = "triton"
         self.record: Record | None = None
+        self.gain: tuple[float, float] | None = None  # seconds a call, before and after
         self._outlines: list[Future[Candidate]] = []
 
     def start(self, known: Record | None, resumed: bool) -> None:
@@ -95,6 +97,14 @@ class Search:
         self._cross(entrants)
         self._record({})
         self._tune_problems(self.best[0])
+        self._compare(entrants[0][0])
+
+    def _compare(self, first: Candidate) -> None:
+        """Time the schedule that the search began with in turn with the best, since earlier times have drifted."""
+        with suppress(JobError):
+            field = [(one, one.launches("")) for one in {it.definition: it for it in (first, self.best[0])}.values()]
+            times = self._ask(measure.race, field, _COMPARING_ROUNDS)
+            self.gain = times[0], times[-1]
 
     def _cross(self, entrants: list[Entrant]) -> None:
         """Outlines vary one thing at a time, so give the winner's experts the best routing that the others showed."""

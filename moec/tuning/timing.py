@@ -37,12 +37,12 @@ class Timer:
         run(1)
         if not self.graphs:
             passes = self._passes(lambda: run(1), len(calls))
-            return lambda: self._seconds(lambda: run(passes)) / (passes * len(calls))
+            return lambda: self.seconds(lambda: run(passes)) / (passes * len(calls))
         graph = self._capture(lambda: run(1))
         passes = self._passes(graph.replay, len(calls))
         if passes > 1:
             graph = self._capture(lambda: run(passes))
-        return lambda: self._seconds(graph.replay) / (passes * len(calls))
+        return lambda: self.seconds(graph.replay) / (passes * len(calls))
 
     def compare(self, samplers: Sequence[Sampler], rounds: int) -> list[list[float]]:
         """`rounds` samples of each, taken in turn, in alternating order."""
@@ -53,7 +53,7 @@ class Timer:
         return samples
 
     def _passes(self, once: Callable[[], None], calls: int) -> int:
-        return max(1, min(math.ceil(_SHORTEST_SAMPLE / self._seconds(once)), _MOST_CALLS // calls))
+        return max(1, min(math.ceil(_SHORTEST_SAMPLE / self.seconds(once)), _MOST_CALLS // calls))
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # `torch.cuda.graph` also collects garbage and empties the allocator, which takes far longer than a sample.
@@ -68,7 +68,7 @@ class Timer:
         self._anchor = self._anchor or graph
         return graph
 
-    def _seconds(self, work: Callable[[], None]) -> float:
+    def seconds(self, work: Callable[[], object]) -> float:
         if not self.graphs:
             self._settle()
             start = time.perf_counter()

@@ -44,6 +44,7 @@ class Tuned:
     file: Path
     timed: int
     dropped: dict[str, int]  # how many candidates were dropped, by reason
+    gain: tuple[float, float] | None = None  # seconds a call, before the search and after it, timed in turn
 
 
 def tune(
@@ -125,7 +126,7 @@ def tune(
             if position == 0:  # starting the workers and making the weights is no bucket's time
                 end = search.began + budget * _SEARCHING
     return [
-        Tuned(size, search.record, key.file(folder), search.tally.timed, dict(search.tally.dropped))
+        Tuned(size, search.record, key.file(folder), search.tally.timed, dict(search.tally.dropped), search.gain)
         for size, search in zip(sizes, searches, strict=True)
     ]
 

@@ -116,6 +116,37 @@ def test_transformers_runs_the_same_layer(preset):
     assert "transformers" in result.versions and "vllm" not in result.versions
 
 
+@pytest.mark.parametrize("preset", ["gpt-oss-20b", "deepseek-v3", "kimi-k3", "llama-4-maverick"])
+def test_plain_torch_runs_any_layer(preset):
+    op = moec.compile(moec.LayerSpec.load(preset).shrunk(), simulate=True)
+    _, row = Benchmark("toy", op, [], torch.bfloat16, CPU, with_baseline=True).check(2)[0].rows
+    assert (row.side, row.status, row.dequantized) == ("torch", "ok", preset != "llama-4-maverick")
+
+
+def test_plain_torch_keeps_weights_packed_where_memory_is_short(monkeypatch):
+    monkeypatch.setattr("moec.benchmark.probes.free_bytes", lambda _: 1000)
+    op = moec.compile(SPEC.quantized("fp8", "fp8"), simulate=True)
+    _, row = Benchmark("toy", op, [], torch.bfloat16, CPU, with_baseline=True).check(2)[0].rows
+    assert (row.status, row.dequantized) == ("ok", False) and "in every call" in row.notes[-1]
+
+
+def test_a_very_slow_peer_gets_few_calls(monkeypatch):
+    pytest.importorskip("tvm")
+    slow, quick = [], []
+
+    def seconds(self, work):
+        before = len(slow)
+        work()
+        return 10.0 if len(slow) > before else 1e-3
+
+    monkeypatch.setattr("moec.tuning.timing.Timer.seconds", seconds)
+    monkeypatch.setattr("moec.benchmark.measure.measure_rates", lambda *_: Rates(1, 1, 0))
+    peers = [fake("slow", seen=slow), fake("quick", seen=quick)]
+    rows = Benchmark("toy", moec.compile(SPEC, "cpu"), peers, torch.bfloat16, CPU, 1e-3).measure(2).rows
+    assert [row.times["eager"].samples for row in rows] == [5, 3, 5] and "very slow" in rows[1].notes[0]
+    assert len(slow) == 4 < len(quick) and rows[1].times["eager"].median == 10
+
+
 def test_experts_alone_are_set_beside_moecs_on_one_routing():
     graph = moec.compile(SPEC).definition.graph("experts")
 
@@ -255,6 +286,7 @@ def test_the_command_times_the_cpu_target(tmp_path, capsys, monkeypatch):
     (stored,) = json.loads(capsys.readouterr().out)["results"]
     assert [(row["side"], list(row["times"])) for row in stored["rows"]] == [
         ("moec", ["eager"]),
+        ("torch", ["eager"]),
         ("transformers-eager", ["eager"]),
     ]
     assert all(row["times"]["eager"]["samples"] >= 5 for row in stored["rows"])

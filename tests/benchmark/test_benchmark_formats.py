@@ -101,7 +101,7 @@ def test_packed_weights_rotate_for_longer(monkeypatch):
 
 
 def test_the_memory_estimate_counts_packed_bytes(monkeypatch):
-    monkeypatch.setattr(common, "_host_memory", lambda: 12 * 2**30)
+    monkeypatch.setattr("moec.benchmark.probes.free_bytes", lambda _: 12 * 2**30)
     packed, plain = (Definition(moec.LayerSpec.load("deepseek-v3", weights=name)) for name in ("int4", "model"))
     assert common.obstacle(packed, BF16, 1, "cpu", False) is None
     assert common.obstacle(plain, BF16, 1, "cpu", False).startswith("needs 21.2 GiB")

@@ -13,6 +13,8 @@ from moec.cli import common, main
 from moec.ir.parse import parse_graph
 from moec.ir.schedule import FAMILIES
 from moec.runtime.compiled import CompiledLayer
+from moec.spec.presets import PRESETS
+from moec.version import VERSION
 from tests.support import ROOT, SUPPORT
 
 LATENT = SUPPORT / "latent.mlir"
@@ -71,11 +73,66 @@ def test_compile_reports_each_kernel(moec, no_gpu):
 
     status, out, _ = moec(*COMPILE, 13)
     assert status == 0 and f"{result['schedule']['family']} schedule (cost model)" in out
+    assert "top-2 of 6 experts, hidden 64, width 32" in out and "registers" not in out
+    assert result["weight_bytes"] == 2 * (6 * 64 + 6 * 3 * 64 * 32) and "74.5 kB" in out
     rows = {line.split()[0]: line.split()[1:] for line in out.splitlines() if line.strip()}
+    counts = [line.split() for line in moec(*COMPILE, 13, "--verbose")[1].splitlines()]
     for kernel in result["kernels"]:
-        shown = ("blocks", "backend", "warps", "registers", "shared")
-        assert rows[kernel["name"]][:5] == [str(kernel[key]) for key in shown]
+        name = kernel["name"].removeprefix("moec_")
+        assert rows[name][-3:] == [f"{kernel['predicted_us']:.1f}", f"{kernel['floor_us']:.1f}", "latency"]
+        shown = ("backend", "blocks", "warps", "registers", "shared", "stack")
+        assert [name, *(str(kernel[key]) for key in shown)] in counts
         assert {"spills", "matrix_instructions", "tma_loads", "pipelined"} <= set(kernel)
+
+
+def test_compile_reports_every_token_count_within_100_columns(moec):
+    command = "compile", "deepseek-v3", "--target", "h100", "--tokens", 4, "--tokens", 1, "--tokens", 4
+    result, (_, out, _) = json.loads(moec(*command, "--json")[1]), moec(*command, "--verbose")
+    one, four = result["calls"]
+    assert (one["tokens"], four["tokens"]) == (1, 4) and four.items() <= result.items()
+    assert "\n1 token: " in out and "\n4 tokens: " in out and max(map(len, out.splitlines())) <= 100
+    assert one["floor_us"] == pytest.approx(9 * 3 * 7168 * 2048 / 3e6, rel=0.02)  # eight experts and the shared one
+    assert one["kernels"][-1]["bound"] == "memory" and 0 < one["scratch_bytes"] < four["scratch_bytes"]
+
+
+def test_a_spill_is_a_warning(moec, monkeypatch):
+    assert "warning" not in moec(*COMPILE, 1)[1]
+    monkeypatch.setattr("moec.backends.cuda.audit.SPILL_FREE_STACK", -1)
+    assert "warning: moec_gather_gemm spills registers" in moec(*COMPILE, 1)[1]
+
+
+def test_version(moec):
+    assert moec("--version") == (0, f"moec {VERSION}\n", "")
+
+
+def test_presets(moec):
+    specs, lines = json.loads(moec("presets", "--json")[1])["presets"], moec("presets")[1].splitlines()
+    assert set(specs) == set(PRESETS) and specs["olmoe"]["experts"] == 64
+    assert ["gpt-oss-20b", "2880", "2880", "32", "4", "-", "-", "softmax", "mxfp4"] in [line.split() for line in lines]
+
+
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_progress_begins_before_torch_is_loaded(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "moec", command, "no-such-model"]
+    errors = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True).stderr
+    assert "s  loading torch\n" in errors and "torch._C" not in errors
+
+
+def test_bench_has_a_baseline_and_one_line_of_absent_peers(moec, no_gpu):
+    status, out, err = moec("bench", "small.toml", "--target", "h100", "--tokens", 2, "--peers", "vllm,liger")
+    sides = [line.split()[0] for line in out.splitlines() if " layer " in line]
+    assert (status, sides) == (0, ["moec", "torch"]) and out.endswith("\nNot run: vllm, liger (no GPU)\n")
+    assert "[1/1] 2 tokens, uniform, inference: checking torch" in err
+
+
+def test_tune_ends_with_before_and_after(moec, monkeypatch, tmp_path):
+    pytest.importorskip("tvm")
+    monkeypatch.setenv("MOEC_SCHEDULE_DIR", str(tmp_path / "tuned"))
+    status, out, err = moec("tune", "small.toml", "--target", "cpu", "--tokens", 1, "--budget", 5)
+    (row,) = [line.split() for line in out.splitlines() if line.split()[:1] == ["1"]]
+    before, after, gain = (float(cell.strip("×").replace(",", "")) for cell in row[-3:])
+    assert status == 0 and gain == pytest.approx(before / after, rel=0.03) and f"{gain:.2f}× as fast" in out
+    assert "building the first candidates" in err
 
 
 def test_a_graph_compiles_and_prints_its_levels(moec):

@@ -60,7 +60,8 @@ def test_a_bundle_from_the_command_serves_the_module(run, monkeypatch):
 
 def test_bench(run):
     results = run("bench", "layer.py:op", "--target", "h100", "--tokens", "3", "--backward")["results"]
-    assert [(row["side"], row["status"]) for result in results for row in result["rows"]] == [("moec", "ok")] * 2
+    rows = [(row["side"], row["status"]) for result in results for row in result["rows"]]
+    assert rows == [("moec", "ok"), ("torch", "ok")] * 2
     assert [result["work"]["layer"]["flops"] for result in results] == [n * 3 * 2 * 3 * 64 * 32 for n in (2, 4)]
 
 

@@ -63,7 +63,10 @@ def test_parameters_and_keys_are_shared():
     before, text = model.state_dict(keep_vars=True), repr(model)
     moec.patch(model)
     after = model.state_dict(keep_vars=True)
-    assert list(after) == list(before) and all(after[key] is before[key] for key in before) and repr(model) == text
+    assert list(after) == list(before) and all(after[key] is before[key] for key in before)
+    said = [line.strip() for line in repr(model).splitlines() if "moec: " in line]
+    assert said[0].startswith("moec: whole block, top-") and "moec" not in text
+    assert said[1:] == ["(experts): GptOssExperts(moec: experts)"]
 
     other = tiny.build("gpt_oss")
     other.model.layers[0].mlp.experts.gate_up_proj.data.neg_()

@@ -387,6 +387,6 @@ def test_the_commands(tmp_path, capsys):
     assert "moec_outer" in [kernel["name"] for kernel in found["compile"]["kernels"]]
     assert found["check"]["calls"][0]["gradients"].keys() == {"x", "router", "gate_up", "down"}
     forward, backward = found["bench"]["results"]
-    assert [row["status"] for row in (*forward["rows"], *backward["rows"])] == ["ok"] * 4
-    assert forward["rows"][0]["saved_bytes"] < forward["rows"][1]["saved_bytes"]
+    assert [row["status"] for row in (*forward["rows"], *backward["rows"])] == ["ok"] * 6
+    assert forward["rows"][0]["saved_bytes"] < forward["rows"][2]["saved_bytes"]
     assert backward["work"]["layer"]["flops"] == 2 * forward["work"]["layer"]["flops"]

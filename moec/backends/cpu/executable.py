@@ -41,6 +41,9 @@ class Executable:
     def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
         return self.built().runner(tokens, device, simulate)
 
+    def scratch_bytes(self, tokens: int) -> int:
+        return self.buffers.place(tokens)[1]
+
     def report(self, tokens: int) -> list[KernelReport]:
         reports = []
         for unit, binary in zip(self.units, build_all(self.units), strict=True):

@@ -66,6 +66,9 @@ class Executable:
     def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
         return (self._described() if simulate else self.built()).runner(tokens, device, simulate)
 
+    def scratch_bytes(self, tokens: int) -> int:
+        return self.launches(tokens)[1]
+
     def report(self, tokens: int) -> list[KernelReport]:
         reports = []
         binaries = self.binaries()

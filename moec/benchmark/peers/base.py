@@ -17,6 +17,7 @@ SWIGLU = "silu(g) * u"
 GPT_OSS_ALPHA, GPT_OSS_LIMIT = 1.702, 7.0
 GPT_OSS = LayerSpec.load("gpt-oss-20b").activation
 
+NEEDS_GPU = "needs a GPU"
 ROUTED, SHARED = ("gate_up", "down"), ("shared_gate_up", "shared_down")
 
 _EXPERT_FIELDS = ("latent", "activation", "expert_bias", "weight_on", "identity_experts")
@@ -62,7 +63,7 @@ class Setting:
 
     def require_gpu(self, *dtypes: torch.dtype) -> None:
         if self.device.type != "cuda":
-            raise Unsupported("needs a GPU")
+            raise Unsupported(NEEDS_GPU)
         if dtypes and self.dtype not in dtypes:
             raise Unsupported(f"has no {self.dtype} kernels")
 

@@ -17,13 +17,13 @@ def keeps(_: LayerSpec) -> tuple[str, ...]:
 
 
 def adapt(setting: Setting) -> Side:
+    setting.require_gpu(torch.bfloat16)
     spec = setting.spec
     if (spec.weights, spec.activations) != ("fp8", "fp8"):
         raise Unsupported("has only FP8 products, in blocks of 128")
     if (spec.hidden, spec.intermediate, spec.experts) != _SIZES or spec.top_k > _MOST_SLOTS:
         raise Unsupported(f"is built for {'×'.join(map(str, _SIZES))} alone, with top_k up to {_MOST_SLOTS}")
     setting.require("normalize", select=PLAIN_SELECT)
-    setting.require_gpu(torch.bfloat16)
     from flashinfer.fused_moe.monomoe import alloc_scratchpad, interleave_for_tma_wgmma_up, mono_moe
 
     options = dict(renormalize=spec.normalize, scratchpad=alloc_scratchpad(setting.device), interleave_up=False)

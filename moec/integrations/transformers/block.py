@@ -31,6 +31,7 @@ from moec.integrations.transformers.watch import Watch, forward_replaced
 from moec.integrations.transformers.weights import Weights, as_model, stored
 from moec.integrations.transformers.zero import outline
 from moec.nn.load import Tally, training_pass
+from moec.runtime import summary
 from moec.runtime.compiled import CompiledLayer
 from moec.spec import LayerSpec
 
@@ -123,6 +124,9 @@ def _adapted(parts: list[Any], binding: BlockBinding, found: list[Any]) -> tuple
 class PatchedBlock(Extension):
     _moec: BlockBinding
     moec_tally: Tally
+
+    def moec_summary(self) -> str:
+        return f"whole block, {summary.one_line(self._moec.op.definition)}"
 
     def moec_call(self, x: Tensor) -> OpCall:
         """The op, entry point and tensors of a call with this `x`."""

@@ -21,6 +21,14 @@ class Extension(nn.Module):
     moec_bases: tuple[type[Extension], type[nn.Module]]
     moec_class: type  # the one that `extend` made, from which another library may have derived the module's
 
+    def moec_summary(self) -> str:
+        """What `print(model)` says of it."""
+        return ""
+
+    def extra_repr(self) -> str:
+        said = self.moec_summary()
+        return "\n".join(filter(None, [super().extra_repr(), said and f"moec: {said}"]))
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and this name is that of the module's own class.
         return _new, self.moec_bases, self.__getstate__()

@@ -22,6 +22,7 @@ from moec.integrations.transformers.weights import Weights, as_model, stored
 from moec.integrations.transformers.zero import outline
 from moec.nn.frozen import prepare_to_load
 from moec.nn.load import training_pass
+from moec.runtime import summary
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
 
@@ -204,6 +205,11 @@ class SelectedExperts(Extension):
 
     _moec: ExpertsBinding
     moec_adapters: tuple[Any, ...] = ()  # during a call: PEFT's wrappers around it, whose factors the op is to take
+
+    def moec_summary(self) -> str:
+        # Packed experts that only their block can run have no binding.
+        binding = getattr(self, "_moec", None)
+        return ", ".join(filter(None, ["experts", binding and summary.formats(binding.spec)]))
 
     def runs_on_moec(self) -> bool:
         """Whether a call is sure to reach `run_experts`, and nothing else reads the weights on the way."""
