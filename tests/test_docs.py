@@ -78,6 +78,11 @@ def test_spec_files_load(page, tmp_path):
             assert moec.LayerSpec.load(tmp_path / "layer.toml").hidden
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.+\]\(docs/(.+\.md)\) \|", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
 @each_page()
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
