@@ -33,7 +33,8 @@ _CHAIN = Pass(chain_dots, "one accumulator for a sum of products")
 _HALVES = Pass(chain_halves, "one accumulator for the halves of a stacked weight")
 _CHAINS = (_CHAIN, _HALVES)
 _PAIR = Pass(tma.pair_dots, "one wide product for a stacked weight", follows=_CHAINS)
-_CODES = Pass(pair_codes, "codes that are decoded two to a register", follows=_CHAINS)
+_STACK = Pass(tma.pair_packed_dots, "one tall product for a stacked packed weight", follows=_CHAINS)
+_CODES = Pass(pair_codes, "codes that are decoded two to a register", follows=(*_CHAINS, _STACK))
 _UNPACK = Pass(unpack_words, "codes that are decoded a word at a time", follows=(_CODES,))
 _SCALES = Pass(broadcast_scales, "scales that are loaded once for each group", follows=(_UNPACK,))
 _PLACE = Pass(place_products.place_products, "products that wgmma can take", follows=(_CHAIN, _PAIR))
@@ -62,8 +63,8 @@ def triton_pipeline(target: Target) -> Pipeline:
     unused = {_CHAIN if target.matrix == "tcgen05" else _HALVES}
     unused |= {_FP8} if target.fp8 else set()
     unused |= set() if target.tma else {_PAIR, _BOX_LOADS, _BOX_STORES}
-    unused |= set() if target.matrix == "wgmma" else {_CODES, _WIDEN}
-    operands = (*_CHAINS, _PAIR, _CODES, _UNPACK, _SCALES, _BOX_LOADS, _WIDEN)
+    unused |= set() if target.matrix == "wgmma" else {_STACK, _CODES, _WIDEN}
+    operands = (*_CHAINS, _PAIR, _STACK, _CODES, _UNPACK, _SCALES, _BOX_LOADS, _WIDEN)
     every = (*operands, _SLICE, _BOX_STORES, _FP8, _LINEARISE, _HOIST)
     passes = tuple(step for step in every if step not in unused)
     return Pipeline("triton", passes, passes, (*_NODES, t.Dot, t.Join, t.Repeat, Ptx, *_STATEMENTS))

@@ -7,6 +7,7 @@ box_epilogues    store @y[%first + %row<64>, %col<64> if in range]    =>   store
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from moec.ir.dtype import I32
@@ -32,6 +33,7 @@ from moec.ir.tile import (
     map_kernels,
     map_stores,
 )
+from moec.passes.tile.chain_dots import in_half
 from moec.passes.tile.match_dots import reads_codes
 
 _ALIGNMENT, _LONGEST_SIDE, _MOST_DIMS = 16, 256, 5
@@ -40,13 +42,23 @@ _PAIR = Lane("pair", I32, 2, 2 * RANK_STEP)
 
 def pair_dots(program: Program[TileKernel]) -> Program[TileKernel]:
     """Two products with one operand in common, whose others are the halves of one tensor, become one wide product."""
+    return _paired(program, _pair)
 
+
+def pair_packed_dots(program: Program[TileKernel]) -> Program[TileKernel]:
+    """The same where the halves are decoded in registers, which then share their copies and their waits."""
+    return _paired(program, _pair_packed)
+
+
+def _paired(
+    program: Program[TileKernel], pair: Callable[[Fold, Dot, set[Expr]], dict[Expr, Expr]]
+) -> Program[TileKernel]:
     def change(kernel: TileKernel) -> Body:
         nodes = set(walk(*exprs(kernel.body)))
         parts: dict[Expr, Expr] = {}
         for node in nodes:
             if isinstance(node, Fold) and isinstance(node.args[0], Dot):
-                parts |= _pair(node, node.args[0], nodes)
+                parts |= pair(node, node.args[0], nodes)
         return map_exprs(kernel.body, lambda expr: rewrite(expr, parts.get))
 
     return map_kernels(program, change)
@@ -54,9 +66,9 @@ def pair_dots(program: Program[TileKernel]) -> Program[TileKernel]:
 
 def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
     for load in dot.args:
-        if not isinstance(load, Load) or (at := load.buffer.stacked) is None or load.index[at] is not ZERO:
+        if not isinstance(load, Load) or in_half(load, ONE) is load:
             continue
-        second, both = (load.with_args((*load.args[: at + 1], half, *load.args[at + 2 :])) for half in (ONE, _PAIR))
+        second, both = (in_half(load, half) for half in (ONE, _PAIR))
         twin, wide = (rewrite(fold, {load: operand}.get) for operand in (second, both))  # type: ignore[arg-type]
         box = as_box(both, dot.var)
         if load is dot.args[0] and min(lane.size for lane in lanes(load)) >= 64 and as_box(load, dot.var) is not None:
@@ -65,6 +77,16 @@ def _pair(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
         if twin in nodes and box is not None and (box.spans[-1] == (dot.var,) or len(box.spans[-1]) == 2):
             return {fold: Part(_PAIR, 0, None, (wide,)), twin: Part(_PAIR, 1, None, (wide,))}
     return {}
+
+
+def _pair_packed(fold: Fold, dot: Dot, nodes: set[Expr]) -> dict[Expr, Expr]:
+    weight, rows = dot.args
+    if isinstance(weight, Load) or not reads_codes(weight):
+        return {}
+    twin, wide = (
+        fold.with_args((dot.with_args((in_half(weight, half), rows)), *fold.args[1:])) for half in (ONE, _PAIR)
+    )
+    return {fold: Part(_PAIR, 0, None, (wide,)), twin: Part(_PAIR, 1, None, (wide,))} if twin in nodes - {fold} else {}
 
 
 def box_loads(program: Program[TileKernel]) -> Program[TileKernel]:

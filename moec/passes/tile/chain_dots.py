@@ -65,7 +65,7 @@ def _in_one_loop(a: Fold, b: Fold) -> Fold:
     start, stop = a.args[1:]
     half = Var("half", I32)
     for first, second in ((a, b), (b, a)):
-        either = _in_half(first.args[0], half)
+        either = in_half(first.args[0], half)
         if start is ZERO and isinstance(stop, Const) and substitute(either, {half: ONE}) is second.args[0]:
             # The two differ only in which half of their tensors they read, so they are one loop of twice the length.
             steps, step = -(-int(stop.value) // a.step), Var(f"{a.var.name}_step", I32)
@@ -74,10 +74,12 @@ def _in_one_loop(a: Fold, b: Fold) -> Fold:
     return a.replace(args=(a.args[0] + b.args[0], start, stop))
 
 
-def _in_half(dot: Expr, half: Expr) -> Expr:
+def in_half(value: Expr, half: Expr) -> Expr:
+    """The value, reading that half of each stacked buffer in place of the first."""
+
     def rule(load: Expr) -> Expr | None:
         if not isinstance(load, Load) or (at := load.buffer.stacked) is None or load.index[at] is not ZERO:
             return None
         return load.with_args((load.guard, *load.index[:at], half, *load.index[at + 1 :]))
 
-    return rewrite(dot, rule)
+    return rewrite(value, rule)

@@ -10,7 +10,7 @@ from moec.backends.cuda.launch import Source
 from moec.backends.cuda.params import Operand, Params
 from moec.backends.cuda.triton.registers import Ptx
 from moec.ir import tile as t
-from moec.ir.dtype import BOOL, F8, F32, DType
+from moec.ir.dtype import BF16, BOOL, F8, F32, DType
 from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, walk
 from moec.ir.kernel import Access, Store, identity
 from moec.ir.schedule import TritonTiling
@@ -326,6 +326,8 @@ class _Emitter:
             return f" {_INFIX[op]} ".join(args)
         if op in ("neg", "not"):
             return f"-{args[0]}" if op == "neg" else f"{args[0]} == 0"
+        if op == "cast" and (value.args[0].dtype, value.dtype) == (F8, BF16):
+            args[0] = f"tl.cast({args[0]}, tl.float32)"  # the direct way takes an instruction of a quarter the rate
         if op in ("cast", "bitcast"):
             return f"tl.cast({args[0]}, {_type(value.dtype)}{', bitcast=True' if op == 'bitcast' else ''})"
         if op in ("min", "max") and value.dtype.floating:
