@@ -180,7 +180,7 @@ def _atom(node: Expr, args: list[str]) -> str:
         case t.Part():
             into = "" if node.into is None else f" into {_variable(node.into)}"
             return f"half{node.index}({listed} over {_variable(node.var)}{into})"
-    return f"{type(node).__name__.lower()}({', '.join(args)})"  # a back end's own node
+    return f"{getattr(node, 'opcode', type(node).__name__.lower())}({listed})"  # a back end's own node
 
 
 def _guard(access: Expr, args: list[str]) -> str:

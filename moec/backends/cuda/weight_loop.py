@@ -20,6 +20,7 @@ _LOAD_BYTES = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}  # any 
 _CODES_PER_BYTE = 2  # of 4-bit weights, which lie in bytes or in words
 _SM_REGISTERS, _SM_BLOCKS = 65536, 32
 _REGISTER_STEP = 8  # a thread's registers are allotted in multiples of this
+_MAP_ALIGNMENT = 64
 _RESERVED_SHARED = 1024  # bytes that the driver keeps for each block
 
 Register = tuple[str, int]  # its bank and its number
@@ -129,20 +130,24 @@ def _weight_loads(code: Code, source: Source, binary: Binary, weights: Collectio
     """Each instruction that loads weights, and the bytes that a block brings with it."""
     offsets, formats, position = parameter_offsets(binary.cubin), iter(binary.maps), 0
     threads = WARPGROUP_THREADS if binary.ring else binary.threads
-    found = {}
+    found, by_triton = {}, binary.backend == "triton"
     for param in source.params:
         form = next(formats) if isinstance(param, TensorMapParam) else None
-        if param.name in weights and form:
+        if param.name in weights and form and isinstance(param, TensorMapParam):
             # A map's address is a displacement from that of the parameters, which is a constant that precedes them.
+            # Padding may come before the first of them.
+            start = offsets[position] - offsets[0]
+            # Triton cuts a wide box into pieces, which its warps load with one instruction.
+            pieces = min(math.prod(param.box) // math.prod(form.box), source.warps) if by_triton else 1
             for number, displacement in _loads_from(code, range(offsets[0]), offsets[-1] + 1):
-                if code.instructions[number].name == "UTMALDG" and displacement == offsets[position] - offsets[0]:
-                    found[number] = math.prod(form.box) * form.element_bytes
+                if code.instructions[number].name == "UTMALDG" and 0 <= displacement - start < _MAP_ALIGNMENT:
+                    found[number] = pieces * math.prod(form.box) * form.element_bytes
         elif param.name in weights:
             for number, _ in _loads_from(code, [offsets[position]], 0):
                 parts = code.instructions[number].op.split(".")
                 found[number] = threads * next((_LOAD_BYTES[part] for part in parts if part in _LOAD_BYTES), 4)
         # Triton passes a map's extents and strides after it.
-        position += 1 + (2 * len(form.box) if form and binary.backend == "triton" else 0)
+        position += 1 + (2 * len(form.box) if form and by_triton else 0)
     return found
 
 

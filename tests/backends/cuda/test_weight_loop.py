@@ -6,6 +6,7 @@ import pytest
 
 import moec
 from moec.backends.cuda.build import build
+from moec.backends.cuda.launch import TensorMapParam
 from moec.backends.cuda.weight_loop import weight_loop
 from moec.ir.dtype import BF16, I32
 from moec.ir.target import load_target
@@ -56,6 +57,17 @@ def test_each_operand_of_a_product_is_told_from_the_other():
     assert counted(source, "w").block_bytes_in_flight == 3 * 128 * 64 * 2
     assert counted(source, "x").block_bytes_in_flight == 3 * 64 * 64 * 2
     assert counted(source, "y") is None
+
+
+def test_a_box_in_several_pieces_counts_whole_and_a_map_may_come_first():
+    body = """
+    total = tl.zeros((64, 16), tl.float32)
+    for k in tl.range(0, 4096, 128):
+        total = tl.dot(w.load([0, k]), x.load([0, k]).T, total)
+    tl.store(y + tl.arange(0, 64)[:, None] * 16 + tl.arange(0, 16), total)
+    """
+    source = kernel(body, TensorMapParam("x", BF16, (16, 128)), TensorMapParam("w", BF16, (64, 128)), pointer("y"))
+    assert counted(source).block_bytes_in_flight == 2 * 64 * 128 * 2
 
 
 @pytest.mark.parametrize("backend", ["triton", "tvm"])

@@ -11,6 +11,7 @@ from tests.support.layers import Sizes, layer
 from tests.support.passes import EXPERTS, kernel, steps
 
 TILE = {"rows": 64, "cols": 64, "depth": 32, "stages": 3, "box_store": True, "slices": 2}
+SHORT = TILE | {"rows": 16, "depth": 64}
 ADDED = "%a = linear(%x, %w)\n%b = linear(%x, %v)\n%y = map(%a, %b) { %a + %b }\nreturn %y"
 INT4 = moec.LayerSpec(128, 64, 4, 2, weights="int4")
 
@@ -21,7 +22,9 @@ def lowered(case):
     return {
         "triton": lambda: ("gather_gemm", steps(EXPERTS, gather_gemm=TILE)),
         "added": lambda: ("gemm", steps(ADDED, gemm=TILE)),
-        "int4": lambda: ("grouped_gemm", steps(INT4, "stream", grouped_gemm=TILE | {"rows": 16, "depth": 64})),
+        "int4": lambda: ("grouped_gemm", steps(INT4, "stream", grouped_gemm=SHORT)),
+        "int4 up": lambda: ("gather_gemm", steps(INT4, "stream", gather_gemm=SHORT)),
+        "int4 by mma": lambda: ("grouped_gemm", steps(INT4, "stream", target="a100", grouped_gemm=SHORT)),
         "tvm": lambda: ("gather_gemm", steps(EXPERTS, backend="tvm", gather_gemm=TILE | {"warps": 8, "resident": 1})),
         "narrow": lambda: ("gemm", steps(ADDED, "stream", backend="tvm", gemm=TILE | {"rows": 16})),
         "cpu": lambda: ("gather_gemm", steps(EXPERTS, target="cpu")),
@@ -35,8 +38,11 @@ def lowered(case):
         ("triton", "tile", r"reduce add", r"dot\(%\d+, @gate_up\[%\d+, 0, %inner<64>, %\d+\] over %hidden<32>\)"),
         ("added", "chain_dots", r"(?s)fold add.*fold add", r"dot\(.*\) \+ dot\("),
         ("triton", "pair_dots", r"(?s)fold add.*fold add", r"%pair<2>, %inner<64>"),
-        ("int4", "unpack_words", r"%inner<64> & 7", r"join\("),
+        ("int4 up", "pair_packed_dots", r"(?s)fold add.*fold add", r"@gate_up\[%\d+, %pair<2>"),
+        ("int4", "pair_codes", r"%inner<64> & 7", r"fma\.rn\.bf16x2"),
+        ("int4 by mma", "unpack_words", r"%inner<64> & 7", r"join\("),
         ("int4", "broadcast_scales", None, r"repeat\("),
+        ("int4 up", "widen_scales", r"@gate_up_scale\[%\d+, %pair<2>", r"%next<2>"),
         ("triton", "box_loads", r"@gate_up\[", r"box\(@gate_up, start 0, shape \[4, 2, 64, 128\]"),
         ("triton", "slice_epilogues", r"store @act\[%\d+, %inner<64>", r"store @act\[%\d+, 32 \+ %inner<32>"),
         ("triton", "box_epilogues", r"store @act\[", r"store box\(@act"),

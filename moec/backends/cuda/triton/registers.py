@@ -22,6 +22,11 @@ class Ptx(Expr):
     dtype: DType
 
     @property
+    def opcode(self) -> str:
+        """Its name in the printed IR."""
+        return ("low", "high")[HALVES.index(self.text)] if self.text in HALVES else self.text.split()[0]
+
+    @property
     def constraints(self) -> str:
         return "=" + ",".join("h" if value.dtype.size == 2 else "r" for value in (self, *self.args))
 
