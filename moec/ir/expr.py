@@ -23,6 +23,7 @@ type Operand = Expr | int | float
 # The closed set of scalar operations. Each back end, and the interpreter, has one table that spells them.
 # `min` and `max` pass a NaN on. `floordiv` and `mod` are only given operands that are not negative.
 # `rshift` keeps the sign. `quotient` is a `div` that is correctly rounded, where a GPU's may be a bit or two off.
+# Its divisor is finite and at least 2⁻¹¹⁰.
 MATH = ("exp", "log", "log1p", "sqrt", "tanh", "erf", "sigmoid")
 COMPARISONS = ("lt", "le", "eq", "ne")
 ARITY = {

@@ -174,6 +174,8 @@ def _atom(node: Expr, args: list[str]) -> str:
             return f"dot({listed} over {_variable(node.var)})"
         case t.Repeat():
             return f"repeat({listed} over {_variable(node.var)} into {_variable(node.into)})"
+        case t.Split():
+            return f"split({listed} over {_variable(node.var)} into {', '.join(map(_variable, node.into))})"
         case t.Join():
             over = "" if node.var is None else f" over {_variable(node.var)}"
             return f"join({listed}{over} into {_variable(node.into)})"

@@ -115,6 +115,19 @@ class Repeat(_Binder):
 
 
 @dataclass(frozen=True, eq=False)
+class Split(_Binder):
+    """`args[0]`, with its lane seen as several, the slowest first."""
+
+    var: Lane
+    into: tuple[Lane, ...]
+    args: tuple[Expr, ...]
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        return self.args[0].free - {self.var} | set(self.into)
+
+
+@dataclass(frozen=True, eq=False)
 class Join(Expr):
     """`args` taken in turn along the lane `into`, for each element of their own lane `var`, if they have one."""
 

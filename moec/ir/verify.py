@@ -142,7 +142,7 @@ def _tile_kernel(kernel: t.TileKernel, ready: frozenset[Buffer]) -> set[Buffer]:
         _check(not isinstance(node, Axis | Reduce), "an axis was left untiled")
         if isinstance(node, t.Lane):
             _check(node.size > 1 and node.size & (node.size - 1) == 0, f"the lane {node.name} has size {node.size}")
-        if isinstance(node, t.LaneReduce | t.Part | t.Repeat):
+        if isinstance(node, t.LaneReduce | t.Part | t.Repeat | t.Split):
             _check(node.var in node.args[0].free, f"a value lacks the lane {node.var.name} that is reduced or split")
         if isinstance(node, t.Dot):
             a, b = node.args

@@ -67,7 +67,7 @@ def triton_pipeline(target: Target) -> Pipeline:
     operands = (*_CHAINS, _PAIR, _STACK, _CODES, _UNPACK, _SCALES, _BOX_LOADS, _WIDEN)
     every = (*operands, _SLICE, _BOX_STORES, _FP8, _LINEARISE, _HOIST)
     passes = tuple(step for step in every if step not in unused)
-    return Pipeline("triton", passes, passes, (*_NODES, t.Dot, t.Join, t.Repeat, Ptx, *_STATEMENTS))
+    return Pipeline("triton", passes, passes, (*_NODES, t.Dot, t.Join, t.Repeat, t.Split, Ptx, *_STATEMENTS))
 
 
 @cache

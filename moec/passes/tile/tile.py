@@ -22,8 +22,11 @@ from moec.ir.expr import (
     Var,
     all_of,
     cdiv,
+    const,
     equal,
+    is_call,
     minimum,
+    rewrite,
     terms,
 )
 from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Range, Reduce, Role, Store
@@ -44,7 +47,10 @@ from moec.ir.tile import (
     Statement,
     Sync,
     TileKernel,
+    lanes,
 )
+from moec.ir.warps import MATRIX_ROWS
+from moec.passes.tile.batch_dots import Batch, Runs, in_runs
 from moec.passes.tile.broadcast_scales import separated, shifts
 from moec.passes.tile.match_dots import MATRIX_SIDE, masked, matrix_product, quantized_run, regrouped
 
@@ -246,6 +252,9 @@ class _Scope:
         run = quantized_run(node) if min(self.tiling.rows, self.tiling.cols) >= MATRIX_SIDE else None
         if run and run != self.tiling.depth:  # an FP8 product takes one block of scales a step
             return _Scope(self.schedule, replace(self.tiling, depth=run), self.cuts, self.ranks).reduction(node)
+        batches = self.tiling.swap and self.tiling.rows < MATRIX_SIDE
+        if batches and (runs := in_runs(node)) and (batched := self.batched(runs)) is not None:
+            return batched
         axis, size, tiling = node.var, self.size(node.var), self.tiling
         start, stop = self.value(node.args[1]), self.value(node.args[2])
         step = Var(f"{axis.name}_start", I32) if axis.limit > size else None
@@ -268,6 +277,32 @@ class _Scope:
             return LaneReduce("add", lane, (loop(product[0]),)) * product[1]
         mask = cut.mask if lane in body.free else InRange((cut.index, stop))
         return LaneReduce(node.op, lane, (loop(masked(body, mask, node.op)),))
+
+    def batched(self, runs: Runs) -> Expr | None:
+        """A product of a few rows on the matrix units. A step takes more runs where that fills their tall side."""
+        axis, tiling, within = runs.run, self.tiling, self.lane(runs.within, False)
+        others = lanes(*(cut.index for var, cut in self.cuts.items() if var in runs.term.args[1].free))
+        filling = MATRIX_ROWS // math.prod(lane.size for lane in others)
+        count = min(max(1, tiling.depth // within.size, filling), MATRIX_SIDE)
+        step = Var(f"{axis.name}_start", I32) if axis.limit > count else None
+        lane = Lane(axis.name, I32, count, within.rank - 1)
+        index = (ZERO if step is None else step) + (lane if count > 1 else 0)
+        cut = _Cut(index, TRUE if axis.limit % count == 0 else InRange((index, const(axis.limit))))
+        term = self.with_cut(axis, cut).with_cut(runs.within, _Cut(within, TRUE)).value(runs.term)
+
+        def distributed(node: Expr) -> Expr | None:
+            """So that a pointer is fixed, and only a scalar moves."""
+            scaled = is_call(node, "mul") and node.args[0] is index
+            return sum((part * node.args[1] for part in terms(index)), ZERO) if scaled else None
+
+        batch = Batch.of(term, within)
+        if (product := matrix_product(batch.flattened(rewrite(term, distributed)), within, step, TRUE, True)) is None:
+            return None
+        total = product[0]
+        if step is not None:
+            total = Fold("add", step, count, tiling.stages, tiling.unroll, (total, ZERO, const(axis.limit)))
+        total = batch.diagonal(total * product[1])
+        return LaneReduce("add", lane, (total,)) if count > 1 else total
 
 
 def _dependent(item: Range) -> bool:

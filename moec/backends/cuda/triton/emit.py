@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from moec.backends.cuda.launch import Source
 from moec.backends.cuda.params import Operand, Params
-from moec.backends.cuda.triton.registers import Ptx
+from moec.backends.cuda.triton.registers import QUOTIENT, Ptx
 from moec.ir import tile as t
 from moec.ir.dtype import BF16, BOOL, F8, F32, DType
 from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, is_call, terms, walk
@@ -26,7 +26,6 @@ _FUNCTIONS = {
     **{op: f"tl.{op}({{}})" for op in ("exp", "log", "erf", "sigmoid", "abs")},
     **{op: f"libdevice.{op}({{}})" for op in ("tanh", "log1p")},
     "sqrt": "tl.sqrt_rn({})",
-    "quotient": "tl.div_rn({}, {})",
     "min": "tl.minimum({}, {})",
     "max": "tl.maximum({}, {})",
     "where": "tl.where({}, {}, {})",
@@ -236,6 +235,10 @@ class _Emitter:
                 return self.join(value)
             case t.Repeat():
                 return self.repeat(value)
+            case t.Split():
+                whole = _Tensor(self.text(value.args[0], lanes(value.args[0])), _apart(lanes(value.args[0])))
+                shape = tuple(value.into if side == (value.var,) else side for side in whole.shape)
+                text = _Tensor(f"({whole.text})", shape).arranged(_apart(order))
             case Ptx():
                 args = ", ".join(self.text(arg, order) for arg in value.args)
                 options = f"{_type(value.dtype)}, True, 1"
@@ -328,6 +331,8 @@ class _Emitter:
             return f"-{args[0]}" if op == "neg" else f"{args[0]} == 0"
         if op == "cast" and (value.args[0].dtype, value.dtype) == (F8, BF16):
             args[0] = f"tl.cast({args[0]}, tl.float32)"  # the direct way takes an instruction of a quarter the rate
+        if op == "quotient":
+            return f'tl.inline_asm_elementwise("{QUOTIENT}", "=r,r,r", [{", ".join(args)}], tl.float32, True, 1)'
         if op in ("cast", "bitcast"):
             return f"tl.cast({args[0]}, {_type(value.dtype)}{', bitcast=True' if op == 'bitcast' else ''})"
         if op in ("min", "max") and value.dtype.floating:

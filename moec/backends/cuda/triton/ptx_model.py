@@ -8,7 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from moec.backends.cuda.triton.registers import HALVES, PERMUTE, TWICE
+from moec.backends.cuda.triton.registers import HALVES, PERMUTE, QUOTIENT, TWICE
 
 Bits = np.ndarray
 
@@ -25,6 +25,8 @@ def model(text: str) -> Callable[..., Bits]:
     """It takes and gives arrays of `uint32`. A 16-bit value lies in the low half."""
     if text == PERMUTE:
         return _permute
+    if text == QUOTIENT:
+        return quotient
     if text == TWICE:
         return lambda half: half << 16 | half
     if text in HALVES:
@@ -41,6 +43,18 @@ def _permute(first: Bits, second: Bits, selector: Bits) -> Bits:
         return np.where(nibble & 8, (byte >> 7) * 0xFF, byte)
 
     return np.bitwise_or.reduce([chosen(selector >> 4 * n) << 8 * n for n in range(4)])
+
+
+def quotient(dividend: Bits, divisor: Bits, reciprocal_error: int = 1) -> Bits:
+    """`rcp.approx` may be off by one in its last place."""
+
+    def fma(x: np.ndarray, y: np.ndarray, z: np.ndarray | float) -> np.ndarray:
+        return (x.astype(np.longdouble) * y + z).astype(np.float32)
+
+    a, b = (np.atleast_1d(bits).view(np.float32) * np.float32(2.0**-16) for bits in (dividend, divisor))
+    r = ((1 / b).view(np.int32) + reciprocal_error).view(np.float32)
+    r = fma(r, fma(-b, r, 1.0), r)
+    return fma(fma(-b, a * r, a), r, a * r).view(np.uint32).reshape(divisor.shape)
 
 
 def _on_pairs(op: Callable[..., np.ndarray], kind: str, *operands: Bits) -> Bits:

@@ -11,6 +11,14 @@ from moec.ir.expr import Expr, Operand, const
 PERMUTE = "prmt.b32 $0, $1, $2, $3;"
 TWICE = "mov.b32 $0, {$1, $1};"
 HALVES = ("mov.b32 {$0, _}, $1;", "mov.b32 {_, $0}, $1;")
+# `div.rn` calls a routine for extreme operands, and every load in flight is awaited before a call. This is its usual
+# path alone: a reciprocal, refined once, and the quotient, corrected by its remainder. Both operands are first scaled
+# by 2⁻¹⁶, so that the reciprocal of any finite divisor from 2⁻¹¹⁰ up is a normal number.
+QUOTIENT = (
+    "{ .reg .f32 a, b, r, e, q; mul.rn.f32 a, $1, 0f37800000; mul.rn.f32 b, $2, 0f37800000; rcp.approx.ftz.f32 r, b;"
+    " neg.f32 b, b; fma.rn.f32 e, b, r, 0f3F800000; fma.rn.f32 r, r, e, r; mul.rn.f32 q, a, r;"
+    " fma.rn.f32 e, b, q, a; fma.rn.f32 $0, e, r, q; }"
+)
 
 
 @dataclass(frozen=True, eq=False)
