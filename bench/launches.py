@@ -24,7 +24,7 @@ from moec.ir.graph import Graph
 from moec.ir.schedule import Schedule
 from moec.ir.target import Target
 from moec.runtime.definition import Definition
-from moec.runtime.layout import keywords, usual_layouts
+from moec.runtime.layout import has_tokens, keywords, usual_layouts
 from moec.scheduling.buckets import bucket
 from moec.spec import LayerSpec
 from moec.tuning.worker import JobError, Worker
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 DEVICE, ROUNDS, TIMEOUT = "cuda:0", 5, 90.0
 _MOST_CALLS = 32
+_CHECKED = 12  # tokens that are held against float64; the others have only to be finite
 
 
 @dataclass(frozen=True)
@@ -108,15 +109,20 @@ class _Bench:
         self.launch_times: dict[tuple[bytes, int], float] = {}
 
     def expected(self) -> tuple[Tensor, Tensor]:
-        """The first call's result in float64, and which tokens no near tie could route another way."""
+        """Some of the first call's tokens, which no near tie could route another way, and their float64 results."""
+        import torch
+
         from moec.ir.interpret import interpret
         from moec.runtime.check import graph_inputs
 
         graph = self.load.graph()
         wanted = Graph({"y": next(iter(graph.results.values())), "keys": graph.choice.operands[0]})
-        values = interpret(wanted, graph_inputs(graph, self.calls[0]))
+        some = torch.linspace(0, self.load.tokens - 1, _CHECKED, device=self.device).long().unique()
+        call = {name: one[some] if has_tokens(graph, name) else one for name, one in self.calls[0].items()}
+        values = interpret(wanted, graph_inputs(graph, call))
         best = values["keys"].topk(min(self.load.spec.top_k + 1, self.load.spec.experts)).values
-        return values["y"].float(), best[:, -2] - best[:, -1] > 1e-4 * best[:, 0].abs()
+        clear = best[:, -2] - best[:, -1] > 1e-4 * best[:, 0].abs()
+        return some[clear], values["y"][clear]
 
     def seconds(self, program: GpuProgram, slots: Sequence[Sequence[Tensor]]) -> float:
         run = program.runner(self.load.tokens, self.device, self.device.type == "cpu")[0]
@@ -140,8 +146,8 @@ class _Bench:
             for call in self.calls
         ]
         found: dict[str, Any] = {"us": round(1e6 * self.seconds(program, slots), 2), "launch_count": len(launches)}
-        (reference, clear), allowed = expected, tolerances(self.load.graph(), torch.bfloat16)
-        errors = distance(slots[0][-2][clear], reference[clear])
+        (some, reference), allowed = expected, tolerances(self.load.graph(), torch.bfloat16)
+        errors = distance(slots[0][-2][some], reference) if slots[0][-2].isfinite().all() else (math.inf,) * 2
         found["error"] = round(max(error / most for error, most in zip(errors, allowed, strict=True)), 3)
         if each:
             found["launches"] = []

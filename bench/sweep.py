@@ -23,6 +23,7 @@ from moec.ir.target import Target
 from moec.runtime.definition import Definition
 from moec.runtime.layout import usual_layouts
 from moec.scheduling.buckets import bucket
+from moec.scheduling.gpu_space import varied
 from moec.scheduling.model import model_of
 
 
@@ -33,7 +34,8 @@ def schedule_of(outline: int, rank: int, load: Load, target: Target) -> Schedule
     if outline >= len(outlines):
         raise InputError("no such outline")
     schedule = outlines[outline]
-    rankings = {one.key: model.tilings(one, schedule, target, tokens) for one in work.problems(schedule.sorts)}
+    problems = work.problems(schedule.sorts)
+    rankings = {one.key: varied(model.tilings(one, schedule, target, tokens)) for one in problems}
     return replace(schedule, tilings={key: ranked[rank % len(ranked)] for key, ranked in rankings.items() if ranked})
 
 

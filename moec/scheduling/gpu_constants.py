@@ -23,6 +23,7 @@ class Constants:
     store_per_kilo: float = 0.08
     box_store_per_kilo: float = 0.05
     fp8_step: float = 0.35  # the waits and barriers around a step's FP8 product, before its sum can be scaled
+    batched_step: float = 0.15  # the same, for a product of a few rows
     fp8_factor: float = 0.8  # without wgmma, the time of FP8 products and their scaling against bf16's
     cache_gb_per_sm: float = 48.0
     read_rate: float = 1.0  # over that of a copy

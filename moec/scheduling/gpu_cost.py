@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
-from moec.ir.problem import GROUPED_KINDS, SORT_KINDS, Kind, Problem
+from moec.ir.problem import GROUPED_KINDS, SORT_KINDS, Kind, Problem, Product
 from moec.ir.schedule import TritonTiling, power_of_two
+from moec.passes.tile.batch_dots import run_length
 from moec.passes.tile.match_dots import MATRIX_SIDE
 from moec.scheduling.job import Job, Structure
 
@@ -62,6 +63,18 @@ def pairs_codes(job: Job) -> bool:
     """Whether `pair_codes` takes the main product, once that is on the matrix units."""
     main, dtype = job.main, job.problem.dtype
     return job.target.matrix == "wgmma" and dtype.size == 2 and main.weight_bytes(dtype) < 1 and not main.transposed
+
+
+def batches(job: Job) -> bool:
+    """Whether products of a few rows reach the matrix units with no trip through shared memory for their weights."""
+    dtype = job.problem.dtype
+
+    def suits(one: Product) -> bool:
+        direct = one.fp8_depth or one.weight_bytes(dtype) == dtype.size or one.weight_bytes(dtype) < 1
+        return bool(direct and not one.transposed and run_length(one.depth, one.fp8_depth))
+
+    plain = not job.problem.minor_weights and job.target.matrix == "wgmma" and dtype.size == 2
+    return plain and all(map(suits, job.problem.products))
 
 
 def running_time(job: Job, structure: Structure, tiling: TritonTiling) -> float:
@@ -285,19 +298,37 @@ def _streamed(
     threads, size, constants = 32 * tiling.warps, job.problem.dtype.size, job.constants
     inputs = held / tiling.cols  # loaded again by each block of columns
     kind = kind or _Weights(size, size)
+    if tiling.swap:
+        return _batched(job, tiling, blocks, steps, loaded, start, traffic, kind)
     size = 9 if kind.quantizes else size  # an input that is quantised as it is read comes twice, in fp32
     step, sums = loaded * kind.largest + inputs * size, held / (2 if kind.largest < 1 else 1)
     registers = 32 + (sums * (steps > 1) + step * tiling.unroll / 4 + held / 4) / threads
     resident = _resident(job, tiling, registers, step * (tiling.stages - 1))
-    # Quantising divides, and a division holds a call, before which loads into registers are awaited.
-    unrolled = (1 + tiling.unroll) / 2 if kind.quantizes else tiling.unroll
-    trips = ceil(steps / max(unrolled, tiling.stages - 1))
+    trips = ceil(steps / max(tiling.unroll, tiling.stages - 1))
     latency = start + trips * constants.memory_trip + 2 * constants.cache_trip
     each = kind.streamed + constants.loop_instructions
     each += constants.slot_instructions * (job.problem.kind == Kind.grouped_gemm and tiling.stages == 1)
     instructions = _counted(job, loaded) or each * loaded + held + inputs * (10 if kind.quantizes else 1)
     busy = steps * max(_issuing(job, instructions), _from_cache(job, loaded * kind.size + inputs * size))
     return _Blocks(blocks, resident, latency, busy + constants.block, traffic)
+
+
+def _batched(
+    job: Job, tiling: TritonTiling, blocks: float, steps: int, loaded: int, start: float, traffic: float, kind: _Weights
+) -> _Blocks:
+    """A product with few rows, as the diagonal of one on the matrix units. A step loads `loaded` weights."""
+    threads, constants, run = 32 * tiling.warps, job.constants, run_length(job.main.depth, job.main.fp8_depth)
+    inputs = MATRIX_SIDE * run * (5 if kind.quantizes else 1 if kind.fp8 else job.problem.dtype.size)
+    sums = MATRIX_SIDE * loaded / run * (1 + kind.fp8)
+    registers = 56 + (sums + kind.paired * loaded * 0.6) / threads
+    resident = _resident(job, tiling, registers, (loaded * kind.largest + inputs) * min(tiling.stages, steps + 1))
+    each_step = (kind.each_step or 60) * threads + kind.quantizes * 8 * MATRIX_SIDE * run
+    issuing = _issuing(job, _counted(job, loaded) or (kind.decoded or 0.4) * loaded + each_step)
+    busy = max(issuing, _from_cache(job, loaded * kind.size))
+    alone = max(busy, issuing + constants.batched_step, constants.memory_trip / (tiling.stages - 1 or 1))
+    latency = start + constants.memory_trip + steps * alone + 3 * constants.cache_trip
+    # The ordinary units keep up with 16-bit weights, and start sooner.
+    return _Blocks(blocks, resident, latency, steps * busy + constants.block, traffic, risks=kind.size >= 2)
 
 
 def _multiplied(

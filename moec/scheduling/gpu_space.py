@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
+from itertools import product, zip_longest
 
 from moec.ir.dtype import DType
 from moec.ir.problem import Kind, Problem
@@ -17,8 +17,10 @@ from moec.ir.schedule import Schedule, Tiling, TritonTiling, power_of_two
 from moec.ir.target import Target
 from moec.ir.warps import MATRIX_ROWS
 from moec.passes.fusion.groups import LOW_RANK
+from moec.passes.tile.batch_dots import run_length
+from moec.passes.tile.match_dots import MATRIX_SIDE
 from moec.scheduling.gpu_constants import PRIOR
-from moec.scheduling.gpu_cost import NEVER, cost, pairs_codes
+from moec.scheduling.gpu_cost import NEVER, batches, cost, pairs_codes
 from moec.scheduling.job import Job, Structure, Work
 
 MOST_UNSORTED = 32  # tokens
@@ -55,6 +57,17 @@ def outlines(work: Work, target: Target, tokens: int) -> list[Schedule]:
 
 def tilings(problem: Problem, schedule: Schedule, target: Target, tokens: int) -> list[Tiling]:
     return [tiling for _, tiling in _ranked(Job(problem, target, tokens), Structure.of(schedule).seen_by(problem.kind))]
+
+
+def varied(ranked: list[Tiling]) -> list[Tiling]:
+    """The ranking, in turn with the best tiling of each sort. Neighbours in it share the model's errors."""
+
+    def sort(one: Tiling) -> tuple[int, ...]:
+        return one.swap, one.stages > 1, one.resident > 0, one.cols, getattr(one, "warps", 0)
+
+    leaders = {sort(one): one for one in reversed(ranked)}
+    turns = zip_longest(ranked, (one for one in ranked if leaders[sort(one)] is one))
+    return list(dict.fromkeys(one for pair in turns for one in pair if one))
 
 
 def _structures(work: Work, tokens: int) -> Iterator[Structure]:
@@ -165,12 +178,12 @@ def _resident_rows(job: Job, structure: Structure) -> Tilings:
 
 
 def _grouped(job: Job, structure: Structure) -> Tilings:
-    return _on_matrix_units(job, structure.family, structure.height) if structure.sorts else _streamed(job)
+    return _on_matrix_units(job, structure.family, structure.height) if structure.sorts else _few_rows(job)
 
 
 def _dense(job: Job, structure: Structure) -> Tilings:
     if not structure.sorts and job.tokens <= 8:
-        yield from _streamed(job)
+        yield from _few_rows(job)
         return
     for family, height in _heights(job.tokens, job.problem.dtype):
         yield from _on_matrix_units(job, family, height)
@@ -256,6 +269,25 @@ def _sum(job: Job, structure: Structure) -> Tilings:
 
 def _quantize(job: Job, structure: Structure) -> Tilings:
     yield TritonTiling(32, 32, 64)
+
+
+def _few_rows(job: Job) -> Tilings:
+    yield from _streamed(job)
+    if batches(job):
+        yield from _batched(job)
+
+
+def _batched(job: Job) -> Tilings:
+    """A product of a few rows, as the diagonal of a product on the matrix units."""
+    main, down = job.main, job.problem.kind == Kind.grouped_gemm
+    run, slots = run_length(main.depth, main.fp8_depth), power_of_two(job.routing.top_k) if down else 1
+    rows = min(job.tokens, 4) if job.shares[1] and not down else 1
+    group = power_of_two(job.slots) if job.tokens > 1 else 1
+    for cols, runs, warps, stages in product(_sizes(4, 64, main.cols), (1, 2, 4, 8), (4, 8), (3, 4, 6)):
+        tall, steps = cols * slots * runs, -(-main.depth // (run * runs))
+        fills = 16 * warps <= tall <= 64 * warps // main.accumulators and slots * runs <= max(slots, MATRIX_SIDE)
+        if fills and run * runs <= power_of_two(main.depth) and stages <= max(3, steps + 2):
+            yield TritonTiling(rows, cols, run * runs, warps=warps, stages=stages, swap=True, group=group)
 
 
 def _streamed(job: Job) -> Tilings:

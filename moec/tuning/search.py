@@ -17,7 +17,7 @@ import torch
 from moec.ir.problem import ROUTING_KINDS, Kind
 from moec.ir.schedule import Schedule, Tiling, kind_of
 from moec.runtime.definition import decode
-from moec.scheduling import tvm_space
+from moec.scheduling import gpu_space, tvm_space
 from moec.scheduling.choose import complete
 from moec.scheduling.job import Work
 from moec.scheduling.model import model_of
@@ -150,6 +150,7 @@ class Search:
             ranking = self.model.tilings(problem, base.schedule, setting.target, setting.tokens)
             if self.backend:
                 leads = any(kernel[0] == problem for kernel in base.kernels)
+                ranking = gpu_space.varied(ranking)
                 ranking = tvm_space.candidates(ranking, problem, base.schedule, setting.target, self.backend, leads)
             done = self.tried.setdefault(key, 0)
             waiting += [(rank / _SHARE.get(problem.kind, 1), key, one) for rank, one in enumerate(ranking[done:])]

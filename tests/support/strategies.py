@@ -96,7 +96,7 @@ def schedules(draw, family):
     """Any tilings, well beyond those that a cost model would pick, though none so fine that simulating it is slow."""
     flag, resident = st.booleans(), one_of((0, 1, 2))
     if family == "decode":
-        experts = tilings((1, 2, 4), (16, 8, 32), (32, 64, 128), resident=resident)
+        experts = tilings((1, 2, 4), (16, 8, 32), (32, 64, 128), resident=resident, swap=flag)
     else:
         rows = (16, 32) if family == "stream" else (64, 128)
         options = {"swap": flag, "resident": resident, "flatten": flag, "slices": one_of((1, 2, 4)), "box_store": flag}

@@ -18,7 +18,7 @@ from moec.ir.dtype import F8, I32
 from moec.ir.expr import ZERO, Const, Expr, Var, equal, is_call, rewrite, substitute, walk, where
 from moec.ir.kernel import Axis, Load, Reduce, Role, axis
 from moec.ir.tile import RANK_STEP, InRange, Lane, LaneReduce, Split, lanes
-from moec.passes.tile.match_dots import MATRIX_SIDE, is_packed
+from moec.passes.tile.match_dots import MATRIX_SIDE
 
 LONGEST_RUN, SHORTEST_RUN = 128, 32
 
@@ -33,15 +33,15 @@ class Runs:
 
 
 def run_length(depth: int, group: int = 0) -> int:
-    """`group` is how far an FP8 product's scales reach. It is 0 if no length suits."""
+    """0 if no length suits. `group` is how far an FP8 product's scales reach."""
     length = group or math.gcd(depth, LONGEST_RUN)
     return length if length >= SHORTEST_RUN and depth % length == 0 else 0
 
 
 def in_runs(total: Reduce) -> Runs | None:
-    """None unless the sum is a product with packed weights, whose depth is a whole number of runs."""
+    """None unless the sum is a product whose depth is a whole number of runs."""
     term, depth = total.args[0], total.var
-    if total.op != "add" or depth.role != Role.depth or not is_call(term, "mul") or not is_packed(term.args[1]):
+    if total.op != "add" or depth.role != Role.depth or not is_call(term, "mul"):
         return None
 
     def shift(node: Expr) -> int | None:
@@ -91,9 +91,12 @@ class Batch:
     def _used(self) -> Expr:
         return InRange((self.wide, ZERO + _size(*self.of_rows, *self.shared)))
 
+    def on_wide(self, value: Expr) -> Expr:
+        return substitute(value, _digits(self.wide, (*self.of_rows, *self.shared)))
+
     def flattened(self, term: Expr) -> Expr:
         """The term over the two lanes. Where `wide` is only padding, nothing is loaded."""
-        a = substitute(term.args[0], _digits(self.wide, (*self.of_rows, *self.shared)))
+        a = self.on_wide(term.args[0])
         w = substitute(term.args[1], _digits(self.tall, (*self.of_weights, *self.shared)))
 
         def guarded(node: Expr) -> Expr | None:

@@ -28,6 +28,7 @@ from moec.ir.expr import (
     minimum,
     rewrite,
     terms,
+    where,
 )
 from moec.ir.kernel import TOKENS, Axis, Buffer, Kernel, Load, Nest, Program, Range, Reduce, Role, Store
 from moec.ir.problem import Kind, Problem
@@ -296,9 +297,13 @@ class _Scope:
             return sum((part * node.args[1] for part in terms(index)), ZERO) if scaled else None
 
         batch = Batch.of(term, within)
+        if not batch.of_weights:
+            return None
         if (product := matrix_product(batch.flattened(rewrite(term, distributed)), within, step, TRUE, True)) is None:
             return None
         total = product[0]
+        if masked(term.args[0], cut.mask, "add") is not term.args[0]:  # past the last run, it need not be finite
+            total = where(batch.on_wide(cut.mask), total, 0.0)
         if step is not None:
             total = Fold("add", step, count, tiling.stages, tiling.unroll, (total, ZERO, const(axis.limit)))
         total = batch.diagonal(total * product[1])
