@@ -36,6 +36,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their frozen objects as leaks
+
+
 def _in_use(machine):
     # In this mode `torch.empty` gives NaN, so outputs and scratch start dirty. The simulator poisons its own.
     if not machine.simulate:

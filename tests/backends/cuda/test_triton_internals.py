@@ -28,6 +28,7 @@ NAMES = [
         for name in (
             *("ASTTransformer", "ReduceOps.apply", "TensorHandle.get_element_ty", "_get_np_dtype", "_patch_lang"),
             *("_LangPatchScope.set_attr", "_LangPatchScope.restore", "interpreter_builder", "interpreter_semantic"),
+            "InterpretedFunction",
         )
     ),
 ]

@@ -17,6 +17,7 @@ from moec.integrations.vllm import calls
 from moec.ir.formats import FORMATS
 from moec.runtime.definition import decode
 from tests.support import ROOT
+from tests.support.machines import EVERYTHING
 from tests.support.vllm_engine import build_for_the_cpu, described
 from tests.support.vllm_models import EXPERTS, MODELS
 
@@ -24,6 +25,13 @@ from tests.support.vllm_models import EXPERTS, MODELS
 TOLERANCE = 0.02
 _TWO = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
 MODES = {"one-rank": {}, "tensor-parallel": _TWO, "expert-parallel": _TWO | {"enable_expert_parallel": True}}
+# Two ranks cost twice as much, so they take a sample: here each way of cutting scales, and there each way of routing.
+SAMPLES = {
+    "tensor-parallel": ["bf16", "fp8", "fp8_64", "fp8_channel", "modelopt nvfp4", "int4_zp", "awq 64", "gpt-oss"],
+    "expert-parallel": ["bf16", "fp8_tensor", "gptq 64", "gpt-oss", "groups and a shared expert", "gates on the input"],
+}
+NAMES = {mode: MODELS if EVERYTHING else SAMPLES.get(mode, MODELS) for mode in MODES}
+CASES = [(mode, name) for mode, names in NAMES.items() for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +64,7 @@ def engines(folder, label, names, options, **settings):
 
 @pytest.fixture(scope="module")
 def results(checkpoints):
-    of_mode = cache(lambda mode: engines(checkpoints[0], mode, MODELS, MODES[mode], MOEC_VLLM="simulate"))
+    of_mode = cache(lambda mode: engines(checkpoints[0], mode, NAMES[mode], MODES[mode], MOEC_VLLM="simulate"))
 
     def of(mode, name):
         found = of_mode(mode)[name]
@@ -76,8 +84,7 @@ def difference(model, found):
     return float(torch.cat(gaps).median())
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("mode", "name"), CASES)
 def test_a_checkpoint_matches_its_dequantised_weights(checkpoints, results, mode, name):
     found, model, reference = results(mode, name), MODELS[name], checkpoints[1][name]
     (line,) = found["log"]
@@ -96,7 +103,7 @@ def test_a_checkpoint_matches_its_dequantised_weights(checkpoints, results, mode
 
 @pytest.mark.parametrize("mode", MODES)
 def test_no_torch_op_runs_beside_moecs_and_no_request_plans_a_kernel(results, mode):
-    for name in MODELS:
+    for name in NAMES[mode]:
         found = results(mode, name)
         assert (found["ops"], found["own result"], found["late plans"]) == (["moec::infer"], True, 0), name
         assert "moec" in found["cache key"]
@@ -107,8 +114,7 @@ def test_every_format_is_served(results):
     assert [name for name in FORMATS if not any(f" {name} weights" in line for line in lines)] == []
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("mode", "name"), CASES)
 def test_the_plugins_call_is_among_those_that_compile_builds(checkpoints, results, mode, name):
     spec = calls.served(moec.LayerSpec.load(checkpoints[0] / name))
     spec, held = calls.sharded(spec, 1 + (mode == "tensor-parallel")), 2 if mode == "expert-parallel" else None

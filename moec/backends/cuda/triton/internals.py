@@ -22,6 +22,9 @@ from triton.runtime.interpreter import ASTTransformer, InterpreterBuilder, Reduc
 __all__ = ["ASTTransformer", "InterpreterBuilder", "JITFunction", "ReduceOps", "TensorHandle", "TritonSemantic"]
 
 TOWARDS_ZERO, TF32 = ir.ROUNDING_MODE.RTZ, ir.INPUT_PRECISION.TF32
+# The classes of Triton's library functions, the second under TRITON_INTERPRET=1. A call of that one patches the
+# language again, slowly and over the simulator's patches.
+FUNCTION_TYPES = (JITFunction, interpreter.InterpretedFunction)
 numpy_type = interpreter._get_np_dtype
 
 

@@ -257,9 +257,10 @@ def load(source: Source) -> Callable[..., None]:
 def interpreting() -> Iterator[None]:
     """Make `triton.language` compute with numpy, for the whole process. The caller holds the language lock."""
     with internals.interpreted_by(builder, _semantic) as patch:
+        for function in internals.FUNCTION_TYPES:
+            patch(function, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
+            patch(function, "__get__", lambda self, value, _: self if value is None else MethodType(self, value))
         for owner, name, value in [
-            (JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs)),
-            (JITFunction, "__get__", lambda self, value, _: self if value is None else MethodType(self, value)),
             (tl.tensor, "__index__", lambda self: self.handle.data.item()),
             (tl.tensor, "__bool__", _truth),
             (tl, "range", _range),
