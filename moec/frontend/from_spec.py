@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from moec.errors import InputError
@@ -48,13 +48,10 @@ def split_entry(entry: str) -> tuple[str, int | None, int | None]:
     return found[1], int(found[2]) if found[2] else None, int(found[3]) if found[3] else None
 
 
-def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = (), ranks: Sequence[int] = (0, 0)) -> Graph:
-    """The graph of one of `ENTRIES`. `given` holds those of the `OPTIONAL` inputs that the caller passes.
-
-    `ranks` are those of LoRA on the experts' first products and on their down product; 0 is none.
-    """
+def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = ()) -> Graph:
+    """The graph of one of `ENTRIES`. `given` holds those of the `OPTIONAL` inputs that the caller passes."""
     entry, slots, held = split_entry(entry)
-    layer = _Layer(spec, slots or spec.top_k, held, ranks)
+    layer = _Layer(spec, slots or spec.top_k, held)
     values: dict[str, Op] = {}
     if entry == "experts":
         ids: Op = tensor("ids", TOKEN, layer.slot, element=Element.index)
@@ -75,9 +72,14 @@ def build(spec: LayerSpec, entry: str = "forward", given: Collection[str] = (), 
     return Graph({name: values[name] for name in ENTRIES[entry]})
 
 
+def expert_rows(spec: LayerSpec, x: Op, order: Op) -> Op:
+    """What the spec's routed experts give for each sorted row, within any graph. Their weights are its new inputs."""
+    return _Layer(spec, spec.top_k, None).rows(x, order, None)
+
+
 class _Layer:
-    def __init__(self, spec: LayerSpec, slots: int, held: int | None, ranks: Sequence[int]) -> None:
-        self.spec, self.held, self.ranks = spec, held, ranks
+    def __init__(self, spec: LayerSpec, slots: int, held: int | None) -> None:
+        self.spec, self.held = spec, held
         self.hidden, self.slot = Dim("hidden", spec.hidden), Dim("slot", slots)
         self.x = tensor("x", TOKEN, self.hidden)
 
@@ -164,27 +166,28 @@ class _Layer:
         return [g.Linear((_rounded(total, "latent_result"), back), name="latent_out_out")]
 
     def routed(self, x: Op, ids: Op, gates: Op | None) -> list[Op]:
-        spec, hidden = self.spec, x.dims[1]
-        expert, inner = Dim("expert", self.held or spec.experts), Dim("inner", spec.intermediate)
+        spec = self.spec
         if self.held:
             places = tensor("expert_map", Dim("mapped", spec.experts), element=Element.index)
             order = g.Sort((g.Take((places, ids), "mapped", name="local"),), self.held, spec.choices, name="order")
         else:
             order = g.Sort((ids,), spec.experts, name="order")
         on_input = gates if spec.weight_on == "input" else None
+        out = self.rows(x, order, on_input)
+        parts: list[Op] = [g.Combine((out, order) if on_input or not gates else (out, order, gates), name="routed")]
+        if spec.identity_experts and gates:
+            kept = elementwise(lambda gate, e: where((e >= spec.experts) & (e < spec.choices), gate, 0.0), gates, ids)
+            weight = g.Reduce((kept,), "sum", name="identity_weight")
+            parts.append(elementwise(Expr.__mul__, x, weight, name="identity"))
+        return parts
 
-        def low_rank(rows: Op, name: str, size: int) -> Op | None:
-            if not size:
-                return None
-            factor = tensor(f"{name}_lora_a", expert, Dim(f"{name}_rank", size), rows.dims[1])
-            return _rounded(g.GroupedGemm((rows, factor, order), name=f"{name}_low_out"), f"{name}_low")
+    def rows(self, x: Op, order: Op, on_input: Op | None) -> Op:
+        spec, hidden = self.spec, x.dims[1]
+        expert, inner = Dim("expert", self.held or spec.experts), Dim("inner", spec.intermediate)
 
-        def project(rows: Op, name: str, out: Dim, low: Op | None, scale: Op | None = None) -> Op:
+        def project(rows: Op, name: str, out: Dim, scale: Op | None = None) -> Op:
             weight = _weight(name, spec.weights, expert, out, rows.dims[1])
             value: Op = g.GroupedGemm((rows, weight, order), name=f"{name}_out")
-            if low is not None:
-                update = g.GroupedGemm((low, tensor(f"{name}_lora_b", expert, out, low.dims[1]), order))
-                value = elementwise(Expr.__add__, value, update, name=f"{name}_adapted")
             if scale is not None:
                 # The product is linear in its rows, so a gate on the input is applied after it, in fp32.
                 value = elementwise(Expr.__mul__, value, scale, name=f"{name}_scaled")
@@ -195,16 +198,9 @@ class _Layer:
 
         rows = g.Permute((self.operand(x, spec.weights), order), name="rows")
         scale = g.Permute((on_input, order), name="row_gates") if on_input else None
-        low = low_rank(rows, "gate_up" if spec.gated else "up", self.ranks[0])
-        halves = [project(rows, name, inner, low, scale) for name in (["gate", "up"] if spec.gated else ["up"])]
+        halves = [project(rows, name, inner, scale) for name in (["gate", "up"] if spec.gated else ["up"])]
         act = self.activate(spec.activation_expr, halves, "act", spec.weights)
-        out = _rounded(project(act, "down", hidden, low_rank(act, "down", self.ranks[1])), "out")
-        parts: list[Op] = [g.Combine((out, order) if on_input or not gates else (out, order, gates), name="routed")]
-        if spec.identity_experts and gates:
-            kept = elementwise(lambda gate, e: where((e >= spec.experts) & (e < spec.choices), gate, 0.0), gates, ids)
-            weight = g.Reduce((kept,), "sum", name="identity_weight")
-            parts.append(elementwise(Expr.__mul__, x, weight, name="identity"))
-        return parts
+        return _rounded(project(act, "down", hidden), "out")
 
     def shared(self) -> list[Op]:
         spec, hidden = self.spec, self.hidden

@@ -250,6 +250,8 @@ def _fold(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     if op in ("and", "or") and dtype == BOOL:
         neutral = TRUE if op == "and" else FALSE
         return b if a is neutral or a is b else a if b is neutral else None
+    if op == "not" and dtype == BOOL and values[0] is not None:
+        return const(not values[0])
     if op == "neg" and values[0] is not None:
         return Const(-values[0], dtype)
     if op in ("mul", "div", "floordiv") and values[1] == 1:

@@ -80,8 +80,6 @@ class CompiledLayer:
 
         Each adapted weight W [E, out, in] is taken as W + B @ A, given `NAME_lora_a` and `NAME_lora_b`.
         """
-        if not isinstance(self.definition.layer, LayerSpec):
-            raise InputError("with_lora needs an op compiled from a LayerSpec; write a graph's LoRA in the graph")
         if not all(type(rank) is int and 0 <= rank <= MAX_RANK for rank in (first, down)):
             raise InputError(f"LoRA's ranks are {first!r} and {down!r}, and must be whole numbers from 0 to {MAX_RANK}")
         return _with_ranks(self._text, first, down)

@@ -20,6 +20,8 @@ from moec.ir.target import Target
 from moec.ir.tile import TileKernel
 from moec.passes.fusion.describe import routing_of
 from moec.passes.fusion.fuse import Fusion
+from moec.passes.graph.lora import with_lora
+from moec.passes.graph.pack import weight_only
 from moec.pipeline import Observer, fused, run_passes
 from moec.runtime.entry import Entry, full_backward, gradient_storage, in_fixed_order, phase_graph, with_ids
 from moec.runtime.layout import Layout, supplied, views
@@ -58,7 +60,7 @@ class Definition:
     batch_invariant: bool = False
     bundle: Sequence[str] = ()  # the digest and the folder of a bundle, if the op may run no other kernels
     strided: bool = False  # tensors with a row for each token keep one stride, so kernels may be built for it
-    ranks: Sequence[int] = (0, 0)  # of LoRA on a spec's first products, and on its down product
+    ranks: Sequence[int] = (0, 0)  # of LoRA on the experts' first products, and on their down product
 
     def encode(self) -> str:
         """All of it as text. The torch op takes this, so a traced program means the same in any process."""
@@ -79,16 +81,18 @@ class Definition:
         `fp8` is the target's: one with no FP8 products runs FP8 weights weight-only.
         """
         parsed = Entry.parse(entry)
+        # A low-rank product needs its input unquantised, so an adapted layer runs weight-only.
+        fp8, ranks = fp8 and not any(self.ranks), tuple(self.ranks)
         if isinstance(self.layer, LayerSpec):
             scales = frozenset(name for name in (self.layer.scales if given is None else given) if name in _SCALES)
-            # A low-rank product needs its input unquantised, so an adapted layer runs weight-only.
-            spec = _as_called(self.layer, scales, fp8 and not any(self.ranks))
-            return phase_graph(_built(spec, parsed.name, frozenset(given or ()) & OPTIONAL, tuple(self.ranks)), parsed)
+            graph = _built(_as_called(self.layer, scales, fp8), parsed.name, frozenset(given or ()) & OPTIONAL)
+            return phase_graph(_adapted(graph, *ranks), parsed)
+        graph = _adapted(self.layer if fp8 else _weight_only(self.layer), *ranks)
         if parsed.name == "forward_with_ids":
-            return phase_graph(with_ids(self.layer), parsed)
+            return phase_graph(with_ids(graph), parsed)
         if parsed.name != "forward":
             raise InputError(f"`{parsed.name}` needs an op compiled from a LayerSpec; a graph has just its own results")
-        return phase_graph(self.layer, parsed)
+        return phase_graph(graph, parsed)
 
     def work(self, dtype: DType, target: Target, entry: str = "forward", layouts: Layouts | None = None) -> Work:
         """What is scheduled for an entry point: the whole layer, so that `route` rounds its logits the same way."""
@@ -210,6 +214,8 @@ def _fused(graph: Graph, sorts: bool, target: Target, model: DType, layouts: Lay
 
 _MULTIPLIED = (Linear, GroupedGemm, Outer, GroupedOuter, Permute)
 _built = lru_cache(256)(build)
+_adapted = lru_cache(256)(with_lora)
+_weight_only = lru_cache(256)(weight_only)
 _ROUTED_SCALES = {f"{name}_scale" for name in ("gate_up", "gate", "up", "down")}
 _SCALES = _ROUTED_SCALES | {f"shared_{name}_scale" for name in ("gate_up", "gate_proj", "up", "down")}
 

@@ -17,7 +17,8 @@ from moec.ir.types import MAX_WIDTH
 from moec.tracing.nodes import Dimension, Node, Notes
 from moec.tracing.tracer import Unsupported
 
-_ROUNDING = ("linear", "grouped_gemm", "permute", "combine")  # these may take their first operand in the model's dtype
+# These may take their first operand in the model's dtype.
+_ROUNDING = ("linear", "grouped_gemm", "permute", "combine", "inline")
 _PAST_TABLE = 2**30  # stands for the ids of a token that a table has no row for
 
 
@@ -33,7 +34,8 @@ class Builder:
             for operand in node.operands:
                 self.users[operand].append(node)
         self.differentiable = _reached([node for node, _ in results if node.var.dtype.floating], self._sloped)
-        self.choices = {node.detail.root for node in self.nodes if node.kind in ("top_k", "take")}
+        self.choices = {node.detail.root for node in self.nodes if node.kind == "take"}
+        self.choices |= {node.detail[0].root for node in self.nodes if node.kind == "top_k"}
         self.keywords = {lead.detail[0]: "x"}  # the graph's name for each of the traced code's inputs that it reads
         self._dims: dict[Dimension, Dim] = {}
         self._names = {"x", "y"}
@@ -70,7 +72,8 @@ class Builder:
         """By the part that each plays, or else after the first weight that has it."""
         roles = [(self.lead.dims[-1], "hidden")]
         roles += [(node.detail, "expert") for node in self.nodes if node.kind == "sort"]
-        roles += [pair for n in self.nodes if n.kind == "top_k" for pair in ((n.detail, "choice"), (n.dims[1], "slot"))]
+        for node in self.nodes:
+            roles += [(node.detail[0], "choice"), (node.dims[-1], "slot")] if node.kind == "top_k" else []
         roles += [(dim, dim.name) for node in self.nodes for dim in node.dims]
         for dim, name in roles:
             if dim.fixed:
@@ -119,11 +122,15 @@ class Builder:
             case "reduce":  # detail: "sum" or "max", and the dimension
                 over = self._dim(detail[1])
                 return g.Reduce((operands[0],), detail[0], None if over == operands[0].dims[-1] else over.name)
-            case "top_k":  # detail: the dimension of the choices
-                slot = self._dim(node.dims[1])
+            case "top_k":  # detail: the dimension of the choices, and the rule for their groups, if any
+                slot = self._dim(node.dims[-1]).name
                 return g.TopK(
-                    (operands[0],), node.dims[1].size, dim=None if slot.name == "slot" else slot.name, name="chosen"
+                    (operands[0],), node.dims[-1].size, detail[1], None if slot == "slot" else slot, name="chosen"
                 )
+            case "grouped" | "kept":
+                raise IRError("this splits a dimension in two, which the graph does only to route within groups")
+            case "inline":  # detail: the function that gives the op
+                return detail(self.rounded(node.operands[0]), operands[1])
             case "take":  # detail: the dimension that is read at the ids
                 return self._take(operands[0], operands[1], self._dim(detail))
             case "sort":  # detail: the dimension of the experts

@@ -10,21 +10,17 @@ from typing import Any
 from moec.ir.dtype import BOOL, F32
 from moec.ir.expr import COMPARISONS, MATH, Const, Expr, Operand, call, cast, const, equal, maximum, minimum, where
 from moec.ir.functions import FUNCTIONS
-from moec.tracing.nodes import Refusal, converted
+from moec.tracing.nodes import Refusal, converted, is_number
 
 _MOST_POWER = 64
 
 
 def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     # An infinite bound is how some models switch the clamp off.
-    min, max = (None if _is(bound, off) else bound for bound, off in ((min, -math.inf), (max, math.inf)))
+    min, max = (None if is_number(bound, off) else bound for bound, off in ((min, -math.inf), (max, math.inf)))
     if isinstance(min, Const) and isinstance(max, Const) and min.value > max.value:
         return max
     return x if min is None and max is None else FUNCTIONS["clamp"](x, min, max)
-
-
-def _is(value: Expr | None, number: float) -> bool:
-    return isinstance(value, Const) and value.value == number
 
 
 def _hardtanh(x: Expr, min_val: Operand = -1.0, max_val: Operand = 1.0) -> Expr:
@@ -61,7 +57,7 @@ def _elu(x: Expr, alpha: Operand = 1.0, scale: Operand = 1.0, input_scale: Opera
 
 def _softplus(x: Expr, beta: Operand = 1.0, threshold: Expr | None = None) -> Expr:
     smooth = FUNCTIONS["softplus"](x * beta) / beta
-    return smooth if threshold is None or _is(threshold, 20) else where(x * beta > threshold, x, smooth)
+    return smooth if threshold is None or is_number(threshold, 20) else where(x * beta > threshold, x, smooth)
 
 
 def _divide(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:

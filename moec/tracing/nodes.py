@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moec.ir.dtype import BOOL, F32, I32, DType
-from moec.ir.expr import Expr, Var, call, cast, walk
+from moec.ir.expr import Const, Expr, Var, call, cast, const, is_call, walk
 
 _MOST_DEPTH = 40  # of one map's body
 
@@ -147,10 +147,16 @@ class Notes:
 
 def converted(expr: Expr, dtype: DType) -> Expr:
     if dtype == BOOL and expr.dtype != BOOL:
-        return call("ne", expr, 0)
+        if isinstance(expr, Const):
+            return const(bool(expr.value))
+        return call("ne", expr.args[0] if is_call(expr, "cast") and expr.args[0].dtype == I32 else expr, 0)
     if dtype != F32 and expr.dtype.floating:
         raise Refusal("turns a float into an integer, which the graph cannot")
     return cast(expr, dtype)
+
+
+def is_number(value: Expr | None, number: float) -> bool:
+    return isinstance(value, Const) and value.value == number
 
 
 def _depth(expr: Expr) -> int:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from moec.ir.dtype import F32, I32
+from moec.ir.graph import Op
 from moec.tracing.nodes import Axis, Dimension, Node, Refusal, Value
-from moec.tracing.rules import along, dimension
+from moec.tracing.rules import along, dimension, per_expert, spread
 from moec.tracing.tracer import Tracer
 
 
@@ -17,7 +20,6 @@ class TracedOrder:
     tracer: Tracer
     node: Node
     slot: Dimension
-    expert: Dimension
     row: Dimension
     leading: tuple[Axis, ...]  # the ids' axes before their slots
 
@@ -28,9 +30,8 @@ class TracedOrder:
             raise Refusal("runs a second time, and a layer sorts once")
         _check_tokens(tracer, value, 1)
         slot, row = dimension(tracer, value, -1), Dimension(ids.numel(), "row", True)
-        expert = Dimension(experts, "expert")
-        node = notes.add("sort", [notes.node(value.expr)], [row], I32, expert)
-        return TracedOrder(tracer, node, slot, expert, row, value.axes[:-1])
+        node = notes.add("sort", [notes.node(value.expr)], [row], I32, Dimension(experts, "expert"))
+        return TracedOrder(tracer, node, slot, row, value.axes[:-1])
 
     def permute(self, values: Tensor, trailing: int) -> Tensor:
         value = self.tracer.value(values)
@@ -48,13 +49,22 @@ class TracedOrder:
         return self.tracer.holding(Value(rows.var, ((self.row,), ())), values.dtype)
 
     def spread(self, values: Tensor) -> Tensor:
-        value = self._per_expert(values)
-        node = self.tracer.notes.node(value.expr)
-        rows = self._add("spread", [node], [self.row, *(dim for dim in node.dims if dim.root is not self.expert.root)])
-        return self.tracer.holding(Value(rows.var, ((self.row,), *value.axes[1:])), values.dtype)
+        return self.tracer.holding(spread(self.tracer, self.tracer.value(values), self.node), values.dtype)
+
+    def experts(self) -> Tensor:
+        """Each row's expert. All that can be done with these ids is `weight[ids]`, which is `spread`."""
+        return self.tracer.holding(Value(self.node.var, ((self.row,),)), torch.int64)
+
+    def inline(self, build: Callable[[Op, Op], Op], x: Tensor) -> Tensor:
+        """Rows as wide as x [..., a], by ops that are not traced. `build` takes the ops of `x` and of the order."""
+        tracer, value = self.tracer, self.tracer.value(x)
+        _check_tokens(tracer, value, 1)
+        width = dimension(tracer, value, -1)
+        rows = self._add("inline", [tracer.notes.node(value.expr)], [self.row, width], build)
+        return tracer.holding(Value(rows.var, ((self.row,), (width,))), x.dtype)
 
     def grouped_gemm(self, rows: Tensor, weight: Tensor) -> Tensor:
-        tracer, matrices = self.tracer, self._per_expert(weight)
+        tracer, matrices = self.tracer, per_expert(self.tracer, self.tracer.value(weight), self.node)
         out, depth = dimension(tracer, matrices, 1), dimension(tracer, matrices, 2)
         nodes = [along(tracer, self._rows(rows), 1, depth), tracer.notes.node(matrices.expr), self.node]
         product = tracer.notes.add("grouped_gemm", nodes, [self.row, out], F32)
@@ -89,13 +99,6 @@ class TracedOrder:
             return notes.node(value.expr * 1.0)
         # The ids lend their dimensions to a value that lacks some.
         return notes.add("map", dict.fromkeys([ids, *notes.leaves(value.expr)]), ids.dims, F32, value.expr * 1.0)
-
-    def _per_expert(self, values: Tensor) -> Value:
-        value = self.tracer.value(values)
-        if self.tracer.notes.per_token(value.expr):
-            raise Refusal("takes a weight, with an entry for each expert")
-        dimension(self.tracer, value, 0)
-        return self.tracer.aligned(value, 0, (self.expert,))
 
 
 def _check_tokens(tracer: Tracer, value: Value, trailing: int) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from moec.ir.dtype import F32, I32
 from moec.ir.expr import Var, cast, const, substitute, where
+from moec.tracing import groups
 from moec.tracing.nodes import Axis, Dimension, Node, Refusal, Value, converted, keep_apart, size_of
 from moec.tracing.tracer import Rule, Tracer, scalar_type
 
@@ -106,14 +107,18 @@ def _top_k(
     tracer: Tracer, result: Any, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     notes, value = tracer.notes, tracer.value(x)
+    if x.shape[dim] == 1 and all(one.size > 1 for one in notes.dims(value.expr)):  # there is nothing to choose from
+        return [Value(expr, value.axes) for expr in (value.expr, const(0))]
     choice, slot = dimension(tracer, value, dim), Dimension(k, "slot")
     if notes.token not in notes.dims(value.expr) or not x.is_floating_point():
         raise Refusal("chooses among floats, for each token")
-    # Softmax keeps the order of its logits, so a choice among its scores need not wait for them.
-    keys = tracer.softmaxes.get(value.expr, value.expr)
+    scores, rule = groups.unmasked(tracer, value.expr) if largest else (value.expr, None)
+    # Softmax keeps the order of its logits, so a choice among its scores need not wait for them, unless it sums some.
+    keys = tracer.softmaxes.get(scores, scores) if rule is None or rule[2] == 1 else scores
     keep_apart((choice, slot))
-    ids = notes.add("top_k", [notes.node(keys if largest else -keys)], [notes.token, slot], I32, choice)
-    best = notes.add("take", [notes.node(value.expr), ids], ids.dims, F32, choice)
+    outer = [one for one in notes.dims(scores) if one is not choice.root and not one.fixed and one.size > 1]
+    ids = notes.add("top_k", [notes.node(keys if largest else -keys)], [notes.token, *outer, slot], I32, (choice, rule))
+    best = notes.add("take", [notes.node(scores), ids], ids.dims, F32, choice)
     return [Value(node.var, _with_axis(value, dim, (slot,))) for node in (best, ids)]
 
 
@@ -129,9 +134,27 @@ def _index(tracer: Tracer, result: Tensor, x: Tensor, indices: Sequence[Tensor |
     if len(indices) != 1 or indices[0] is None or tracer.notes.per_token(tracer.value(x).expr):
         raise Refusal("can only look ids up in a weight's first dimension; use gather, or moec.ops.permute for tokens")
     values, ids = tracer.value(x), tracer.value(indices[0])
-    if tracer.notes.node(ids.expr).kind != "top_k":
+    if (chosen := tracer.notes.node(ids.expr)).kind == "sort":  # each row's expert
+        return spread(tracer, values, chosen)
+    if chosen.kind != "top_k":
         ids = replace(ids, expr=where(ids.expr < 0, ids.expr + len(x), ids.expr))  # torch counts these from the end
     return Value(_take(tracer, values, 0, ids).var, (*ids.axes, *values.axes[1:]))
+
+
+def per_expert(tracer: Tracer, value: Value, order: Node) -> Value:
+    if tracer.notes.per_token(value.expr):
+        raise Refusal("takes a weight, with an entry for each expert")
+    dimension(tracer, value, 0)
+    return tracer.aligned(value, 0, (order.detail,))
+
+
+def spread(tracer: Tracer, values: Value, order: Node) -> Value:
+    value = per_expert(tracer, values, order)
+    node = tracer.notes.node(value.expr)
+    if node.var.dtype != F32 or size_of(values.axes[0]) != order.detail.size:
+        raise Refusal("takes floats, with an entry for each expert")
+    rows = tracer.notes.add("spread", [node, order], [*order.dims, *_others(node, order.detail)], F32)
+    return Value(rows.var, (order.dims, *value.axes[1:]))
 
 
 def _take(tracer: Tracer, values: Value, at: int, ids: Value) -> Node:
@@ -299,6 +322,9 @@ RULES: dict[str, Rule] = {
     "argmax": _composed(partial(_best, True)),
     "argmin": _composed(partial(_best, False)),
     "gather": _gather,
+    "scatter": groups.scatter,
+    "view": groups.view,
+    "_unsafe_view": groups.view,
     "index": _index,
     "embedding": lambda tracer, result, table, ids, *_: _index(tracer, result, table, [ids]),
     "slice": _slice,

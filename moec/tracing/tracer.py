@@ -134,7 +134,7 @@ class Tracer(DispatchMode):
             metas = [self._meta(arg) for arg in args]
             result = func(*metas, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
             found: Any
-            if name in VIEWS:
+            if name in VIEWS and name not in self.rules:
                 source = self.value(args[0])
                 found = replace(source, axes=VIEWS[name](result.shape, source.axes, *args[1:], **kwargs))
             elif name in ELEMENTWISE:

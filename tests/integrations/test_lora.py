@@ -105,8 +105,8 @@ def test_bad_ranks_are_named():
         moec.compile(SMALL).with_lora(-1, 4)
 
 
-# A whole block; transposed and interleaved weights with biases; and experts that run behind their own router.
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "phimoe"])
+# A whole block; transposed and interleaved weights with biases; experts that run behind their own router; a trace.
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "phimoe", "flex_olmo"])
 @pytest.mark.parametrize("patched_first", [True, False])
 def test_no_tensor_of_the_experts_size_is_made(model_type, patched_first):
     plain = tiny.build(model_type, num_hidden_layers=1)
@@ -128,7 +128,9 @@ def test_no_tensor_of_the_experts_size_is_made(model_type, patched_first):
         assert bool(made.shapes & sizes) == builds_deltas
 
 
-@pytest.mark.parametrize(("model_type", "weights"), [("qwen3_moe", "int4"), ("gpt_oss", "mxfp4"), ("phimoe", "fp8")])
+@pytest.mark.parametrize(
+    ("model_type", "weights"), [("qwen3_moe", "int4"), ("gpt_oss", "mxfp4"), ("phimoe", "fp8"), ("flex_olmo", "nvfp4")]
+)
 def test_packed_experts_train_and_their_adapters_load_in_plain_peft(model_type, weights, tmp_path):
     model, plain = packed_pair(model_type, weights)
     model = adapt(model)

@@ -46,7 +46,10 @@ def test_report_names_each_layer():
     assert [str(layer) for layer in report] == [f"model.layers.{index}.mlp: block" for index in range(tiny.LAYERS)]
     assert [layer.spec.select for layer in report] == ["hash", "hash", "hash", "scores"]
     layer = moec.patch(tiny.build("phimoe"))[0]
-    assert (layer.name, layer.patched) == ("model.layers.0.mlp.experts", "experts") and "'phimoe'" in layer.reason
+    assert (layer.name, layer.patched) == (
+        "model.layers.0.mlp.experts",
+        "experts",
+    ) and "modeling_phimoe.py, line" in layer.reason
 
 
 def test_raises_if_nothing_is_patched():
@@ -164,7 +167,9 @@ def test_offloading_after_patching(model_type, entry):
     assert torch.equal(tiny.run(model), expected)
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "minimax_m2", "deepseek_v4", "gpt_oss", "llama4_text", "jamba"])
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "minimax_m2", "deepseek_v4", "gpt_oss", "llama4_text", "jamba", "afmoe", "hunyuan_v1_moe"]
+)
 def test_router_logits_and_auxiliary_loss(model_type):
     model, ids = (
         tiny.build(model_type, **({"use_mamba_kernels": False} if model_type == "jamba" else {})),
@@ -228,15 +233,25 @@ def test_jitter_in_training_is_kept():
         ("deepseek_v3", "gate", "topk_group", 2),
         ("deepseek_v3", "gate", "norm_topk_prob", False),
         ("deepseek_v3", "shared_experts", "act_fn", nn.GELU()),
-        ("deepseek_v4", "shared_experts", "limit", 11.0),
-        ("deepseek_v4", "experts", "limit", 1000.0),
     ],
 )
-def test_a_block_that_differs_from_its_family_gets_its_experts_alone(model_type, part, name, value):
+def test_a_block_that_differs_from_its_family_is_traced(model_type, part, name, value):
     model = tiny.build(model_type)
     part = model.model.layers[-1].mlp.get_submodule(part)
     assert hasattr(part, name)
     setattr(part, name, value)
+    expected = tiny.run(model)
+    *others, last = (
+        model.get_submodule(layer.name)._moec.op.definition.layer for layer in moec.patch(model, "h100", simulate=True)
+    )
+    assert all(isinstance(layer, moec.LayerSpec) for layer in others) and not isinstance(last, moec.LayerSpec)
+    assert runs_on_moec(model, expected)
+
+
+@pytest.mark.parametrize("part, limit", [("shared_experts", 11.0), ("experts", 1000.0)])
+def test_one_that_also_takes_token_ids_gets_its_experts_alone(part, limit):
+    model = tiny.build("deepseek_v4")
+    model.model.layers[-1].mlp.get_submodule(part).limit = limit
     *others, last = moec.patch(model)
     assert {layer.patched for layer in others} == {"block"}
     assert last.patched == "experts" and "disagrees" in last.reason

@@ -16,7 +16,8 @@ import moec
 from moec.errors import SpecError
 from tests.support import tiny_models as tiny
 
-SHARED = {"qwen2_moe": "shared_expert", "deepseek_v3": "shared_experts"}
+# The last has no spec, and is traced.
+SHARED = {"qwen2_moe": "shared_expert", "deepseek_v3": "shared_experts", "glm4_moe_lite": "shared_experts"}
 REPLAY = types.SimpleNamespace(ids=None, gain=1.0)
 
 

@@ -10,12 +10,26 @@ from packaging.version import Version
 
 import moec
 from moec.errors import SpecError
+from moec.integrations.transformers.weights import is_normed
 from moec.spec.families import FAMILIES
 from tests.support import ROOT
 from tests.support import tiny_models as tiny
+from tests.support.machines import EVERYTHING
 
 NEWEST_DOCUMENTED = Version("5.27.1")
 TOLERANCE = 2e-5
+TYPES = sorted({*tiny.interface_types(), *FAMILIES} - {"kimi_k2", "kimi_k3_text"})
+# Each layer that differs costs the CPU's compiler seconds, so the default run takes one of each kind.
+SAMPLE = (
+    "deepseek_v4",
+    "ergo",
+    "gemma4_text",
+    "glm4_moe_lite",
+    "gpt_oss",
+    "llama4_text",
+    "longcat_flash",
+    "nemotron_h",
+)
 
 
 def documented():
@@ -27,7 +41,11 @@ def documented():
 
 def select(model):
     model.set_experts_implementation("moec")
-    return {"experts": sum(hasattr(module, "moec_call") for module in model.modules())}
+    return Counter(entry(module) for module in model.modules() if hasattr(module, "moec_call"))
+
+
+def entry(experts):
+    return "forward" if is_normed(experts) else "experts"  # a norm makes them a graph, which has one entry point
 
 
 def patch(model):
@@ -48,7 +66,16 @@ def outcome(model, switch, expected):
     return calls.keys()
 
 
-@pytest.mark.parametrize("model_type", sorted({*tiny.interface_types(), *FAMILIES} - {"kimi_k2", "kimi_k3_text"}))
+@pytest.mark.parametrize("model_type", TYPES)
+def test_each_type_is_read_as_the_docs_say(model_type):
+    """Patching checks each layer on its replica, and builds no kernel."""
+    model = tiny.build(model_type)
+    patched = "block" if {layer.patched for layer in moec.patch(model)} == {"block"} else "experts"
+    if model_type in documented() or Version(transformers.__version__) <= NEWEST_DOCUMENTED:
+        assert patched == documented()[model_type][1]
+
+
+@pytest.mark.parametrize("model_type", [name for name in TYPES if EVERYTHING or name in SAMPLE])
 def test_matches_or_is_refused_by_name(model_type):
     model = tiny.build(model_type)
     expected = tiny.run(model)
@@ -68,7 +95,7 @@ def test_matches_or_is_refused_by_name(model_type):
     assert tiny.distance(tiny.run(model), expected) > 10 * TOLERANCE
 
 
-def test_nine_in_ten_model_types_match():
-    table = documented()
-    matching = [name for name in tiny.interface_types() if table.get(name, ("refused",))[0] == "matches"]
-    assert len(matching) >= 0.9 * len(tiny.interface_types())
+def test_nine_in_ten_model_types_match_and_four_in_five_are_fused_whole():
+    rows = [documented().get(name, ("refused", "refused")) for name in tiny.interface_types()]
+    assert sum(by_name == "matches" for by_name, _ in rows) >= 0.9 * len(rows)
+    assert sum(patched == "block" for _, patched in rows) >= 0.8 * len(rows)

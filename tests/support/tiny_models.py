@@ -85,7 +85,7 @@ def config(model_type, **keys):
     return CONFIG_MAPPING[model_type](**sizes | _KEYS.get(model_type, {}) | keys)
 
 
-def _model_class(config):
+def model_class(config):
     modeling = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
     classes = {name: it for name, it in vars(modeling).items() if getattr(it, "config_class", None) is type(config)}
     for ending in ("ForCausalLM", "TextModel", "Model"):
@@ -99,7 +99,7 @@ def build(model_type, **keys):
     """In fp32 and eval mode, with transformers' eager experts. Pre-activations often pass the usual clamps."""
     torch.manual_seed(0)
     small = config(model_type, **keys)
-    model = _model_class(small)._from_config(small, experts_implementation="eager", dtype=torch.float32).eval()
+    model = model_class(small)._from_config(small, experts_implementation="eager", dtype=torch.float32).eval()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), EXPERTS).argsort()[:, :TOP_K])

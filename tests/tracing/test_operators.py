@@ -49,6 +49,18 @@ def steered_without_gradient(x, w):
     return (x @ w.T).gather(-1, ids), ids
 
 
+def in_groups(keys, merit, count=3, kept=2, fill=-math.inf, ranked=None):
+    leading, keys = keys.shape[:-1], keys.view(-1, 12)
+    merit = merit((keys if ranked is None else ranked).view(-1, count, 12 // count))
+    marks = torch.zeros_like(merit).scatter_(1, merit.topk(kept).indices, 1)
+    marks = marks.unsqueeze(-1).expand(-1, count, 12 // count).reshape(-1, 12)
+    return tuple(part.view(*leading, 3) for part in keys.masked_fill(~marks.bool(), fill).topk(3))
+
+
+def two_best(groups):
+    return groups.topk(2).values.sum(-1)
+
+
 CASES = {
     **{name: lambda x, name=name: getattr(torch, name)(x * 0.2) for name in UNARY.split()},
     **{name: lambda x, name=name: getattr(F, name)(x * 4) for name in ACTIVATIONS.split()},
@@ -85,6 +97,11 @@ CASES = {
     "look-up": lambda x, v: (
         v[x.topk(3).indices] + v[x.topk(3).indices - 12] + F.embedding(x.argmax(-1), v[:, None]) * x[..., :3]
     ),
+    "groups": lambda x, v: in_groups(x.sigmoid() + v, two_best),
+    "groups of scores": lambda x: in_groups(x.softmax(-1), two_best, fill=0),
+    "groups by their best": lambda x: in_groups(x.softmax(-1), lambda groups: groups.max(-1).values, 4, 1, 0),
+    "groups by their sum": lambda x: in_groups(x, lambda groups: groups.sum(-1), 2, 1),
+    "one group": lambda x: in_groups(x, two_best, 1, 1),
     "steered": steered_without_gradient,
     "chunks": lambda x, q: math.prod((x @ q).chunk(3, -1)) + F.glu(x[..., 1:9]) + x[..., 2::3] * x[..., -1:],
     "halves": lambda x, q, v: math.prod(F.linear(x, q, v).chunk(2, -1)),
@@ -211,6 +228,22 @@ def test_a_refusal_names_the_users_line(function, message):
     inside = "Rounds" in function.__code__.co_names
     line = Rounds.forward.__code__.co_firstlineno + 2 if inside else function.__code__.co_firstlineno
     assert str(error.value).startswith(f"{__file__}, line {line}: ")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: in_groups(x, two_best, fill=0), "a group that lost"),
+        (lambda x: in_groups(x, two_best, ranked=x * 2), "the same keys"),
+        (lambda x: in_groups(x, lambda groups: groups.amin(-1)), "can only mark"),
+        (lambda x: in_groups(x, lambda groups: two_best(groups.abs())), "can only mark"),
+        (lambda x: in_groups(x, lambda groups: groups.topk(2, largest=False).values.sum(-1)), "can only mark"),
+        (lambda x: in_groups(x, lambda groups: groups.topk(2).values[..., 1]), "can only mark"),
+    ],
+)
+def test_groups_that_are_not_the_graphs_are_refused(function, message):
+    with pytest.raises(moec.IRError, match=message):
+        traced(function)
 
 
 def test_a_view_of_a_changed_tensor_is_refused():

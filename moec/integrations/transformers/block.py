@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError, SpecError
-from moec.integrations.transformers import adapters, internals, lora, replica
+from moec.integrations.transformers import adapters, internals, lora, replica, traced
 from moec.integrations.transformers.classes import Extension, own_class
 from moec.integrations.transformers.experts import (
     Compiler,
@@ -28,7 +27,7 @@ from moec.integrations.transformers.experts import (
     require_own_forward,
 )
 from moec.integrations.transformers.watch import Watch, forward_replaced
-from moec.integrations.transformers.weights import Weights, as_model, stored
+from moec.integrations.transformers.weights import Weights, as_model, loaded, stored
 from moec.integrations.transformers.zero import outline
 from moec.nn.load import Tally, training_pass
 from moec.runtime import summary
@@ -40,11 +39,10 @@ _LOGITS = "router_logits"
 
 @dataclass(frozen=True)
 class BlockBinding:
-    spec: LayerSpec
+    spec: LayerSpec  # of a traced block, it describes only the experts
     op: CompiledLayer
     weights: Weights
     behaviour: replica.Behaviour
-    router: str  # the child's name
     separable: bool  # its experts are patched too, so its own code can still run on moec
     # The block is part 0. The others are the modules on the way to its tensors: (parent part, name).
     parts: tuple[tuple[int, str], ...]
@@ -58,24 +56,55 @@ def bind_block(block: Any, spec: LayerSpec, compiler: Compiler, separable: bool)
     with naming(block):
         if spec.router_input:
             raise SpecError("its router and experts are not in a block of their own")
-        require_own_forward(block)
-        _, *further = inspect.signature(own_class(block).forward).parameters
-        if further[1:] not in ([], ["input_ids"]):
-            raise SpecError(f"its `forward` takes {', '.join(further)}")
+        _require_stock(block, ["input_ids"])
         weights = Weights.of(block, block.experts)
         if "hash_table" in weights.paths:
             spec = spec.replace(select="hash", selection_bias=False)
         plain, spec = spec, weights.in_format(spec)
         op = compiler(spec)
-        # On the meta device the op checks names, shapes and dtypes, and runs nothing.
-        tensors = weights.outlines(block)
-        x = as_model(tensors["down"].new_empty(1, spec.hidden), block.experts)
-        op(x, **tensors, **_token_ids(spec, x))
-        behaviour = replica.check(block, plain, "forward", weights)
-        watch = Watch(block, behaviour.config_keys)
-        if foreign := watch.foreign():
-            raise SpecError(f"its `{foreign[0]}` is not transformers' code, and may change what it does")
+        _try_outlines(block, spec, op, weights)
+        return _binding(block, spec, op, weights, replica.check(block, plain, "forward", weights), separable)
 
+
+def trace_block(block: Any, experts: LayerSpec, compiler: Compiler) -> BlockBinding:
+    """Trace the block's own code around these experts. Raises `SpecError`, with the reason, if that fails."""
+    with naming(block):
+        _require_stock(block, [])
+        hidden = getattr(block.experts.config, "hidden_size", experts.hidden)
+        graph, weights, behaviour = traced.read(block, block.experts, experts, hidden)
+        spec = experts if hidden == experts.hidden else experts.replace(hidden=hidden, latent=experts.hidden)
+        op = compiler(graph)
+        _try_outlines(block, spec, op, weights)
+        return _binding(block, spec, op, weights, behaviour, separable=True)
+
+
+def _require_stock(block: nn.Module, optional: list[str]) -> None:
+    """`optional` names the arguments that its `forward` may take after the first."""
+    require_own_forward(block)
+    _, *further = inspect.signature(own_class(block).forward).parameters
+    if further[1:] not in ([], optional):
+        raise SpecError(f"its `forward` takes {', '.join(further)}")
+    if foreign := Watch(block).foreign():
+        raise SpecError(f"its `{foreign[0]}` is not transformers' code, and may change what it does")
+
+
+def _try_outlines(block: Any, spec: LayerSpec, op: CompiledLayer, weights: Weights) -> None:
+    """On the meta device the op checks names, shapes and dtypes, and runs nothing."""
+    tensors = weights.outlines(block)
+    x = as_model(tensors["down"].new_empty(1, spec.hidden), block.experts)
+    op(x, **tensors, **_token_ids(spec, x))
+
+
+def _binding(
+    block: nn.Module,
+    spec: LayerSpec,
+    op: CompiledLayer,
+    weights: Weights,
+    behaviour: replica.Behaviour,
+    separable: bool,
+) -> BlockBinding:
+    if behaviour.paired and behaviour.router_arguments is None:
+        raise SpecError("it has a second result, and moec cannot call its router for that")
     places, parts = {"": 0}, []
     for path, _ in block.named_modules():
         if any(tensor.startswith(f"{path}.") for tensor in weights.paths.values()):
@@ -84,9 +113,9 @@ def bind_block(block: Any, spec: LayerSpec, compiler: Compiler, separable: bool)
             places[path] = len(parts)
     owners = {keyword: path.rpartition(".") for keyword, path in weights.paths.items()}
     found = tuple((keyword, places[owner], name) for keyword, (owner, _, name) in owners.items())
-    router = weights.paths["router"].split(".")[0]
     shapes = tuple(outline(attrgetter(path)(block)).shape for path in weights.paths.values())
-    return BlockBinding(spec, op, weights, behaviour, router, separable, tuple(parts), found, shapes, watch)
+    watch = Watch(block, behaviour.config_keys)
+    return BlockBinding(spec, op, weights, behaviour, separable, tuple(parts), found, shapes, watch)
 
 
 def _token_ids(spec: LayerSpec, x: Tensor) -> dict[str, Tensor]:
@@ -141,7 +170,8 @@ class PatchedBlock(Extension):
         binding = self._moec
         behaviour, finding = binding.behaviour, binding.watch.look(self)
         trains = self.training and training_pass()
-        if reason := needs_own_code(finding, trains, (binding.router, _LOGITS)):
+        logits = None if behaviour.router_arguments is None else (behaviour.router, _LOGITS)
+        if reason := needs_own_code(finding, trains, logits):
             return self._own_code(reason, hidden_states, input_ids)
         if finding.dispatches:
             return self._own_code("the selected experts implementation is not transformers'", hidden_states, input_ids)
@@ -169,9 +199,9 @@ class PatchedBlock(Extension):
 
         # The recorder listens to the router, so the router runs too when its logits are wanted: in training always,
         # as `needs_own_code` explains. The second result of a block is the second of its router.
-        wanted = (binding.router, _LOGITS) in finding.recorded and (trains or _LOGITS in internals.collected())
+        wanted = logits in finding.recorded and (trains or _LOGITS in internals.collected())
         wanted = wanted or (behaviour.paired and self._observed())
-        routed = self._run_router(x, token_ids) if wanted else (None, None)
+        routed = self._run_router(hidden_states, token_ids) if wanted else (None, None)
         return (y, routed[1]) if behaviour.paired else y
 
     def _observed(self) -> bool:
@@ -184,13 +214,10 @@ class PatchedBlock(Extension):
         return y
 
     def _run_router(self, x: Tensor, token_ids: Tensor | None) -> Any:
-        binding = self._moec
-        arguments = [x.reshape(-1, x.shape[-1])]
-        if token_ids is not None:
-            arguments.append(token_ids)
-        # A block that keeps the selection bias itself hands it to its router.
-        arguments += [getattr(self, name) for _, part, name in binding.tensors if part == 0]
-        return getattr(self, binding.router)(*arguments)
+        behaviour = self._moec.behaviour
+        given = {replica.ROWS: x.reshape(-1, x.shape[-1]), replica.INPUT: x, replica.TOKEN_IDS: token_ids}
+        arguments = [given[name] if name in given else getattr(self, name) for name in behaviour.router_arguments or ()]
+        return getattr(self, behaviour.router)(*arguments)
 
     def _own_code(self, reason: str, hidden_states: Tensor, input_ids: Tensor | None) -> Any:
         """It calls the experts, which run on moec if they are patched too."""
@@ -210,10 +237,5 @@ def _run_offloaded(
     token_ids: Tensor | None,
     tensors: dict[str, Tensor],
 ) -> Tensor:
-    """accelerate loads a module's weights when the module is called, and the op calls none of the parts."""
-    from accelerate.utils import align_module_device
-
-    with ExitStack() as stack:
-        for part in parts[1:]:
-            stack.enter_context(align_module_device(part))
+    with loaded(parts[1:]):
         return run(x, token_ids=token_ids, **tensors | _weights(parts, binding))

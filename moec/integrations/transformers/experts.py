@@ -12,21 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from moec.errors import InputError, SpecError
-from moec.integrations.transformers import adapters, internals, lora, replica
+from moec.integrations.transformers import adapters, internals, lora, replica, traced
 from moec.integrations.transformers.activation import trace
 from moec.integrations.transformers.classes import Extension, own_class
 from moec.integrations.transformers.internals import NAME
 from moec.integrations.transformers.lora_wrapper import adopt_new_adapters
 from moec.integrations.transformers.watch import Finding, Watch, forward_replaced, is_stock
-from moec.integrations.transformers.weights import Weights, as_model, stored
+from moec.integrations.transformers.weights import Weights, as_model, is_normed, loaded, stored
 from moec.integrations.transformers.zero import outline
+from moec.ir.graph import Graph
+from moec.ir.text import to_text
 from moec.nn.frozen import prepare_to_load
 from moec.nn.load import training_pass
 from moec.runtime import summary
 from moec.runtime.compiled import CompiledLayer, compile
 from moec.spec import LayerSpec
 
-Compiler = Callable[[LayerSpec], CompiledLayer]
+Compiler = Callable[[LayerSpec | Graph], CompiledLayer]
 OpCall = tuple[CompiledLayer, str, dict[str, Tensor]]
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "num_experts_per_token", "moe_top_k")
@@ -43,6 +45,7 @@ class ExpertsBinding:
     watch: Watch
     own_forward: bool  # the class's `forward` is transformers', and so does no more than dispatch
     foreign: bool  # its activation is somebody else's code, which may consult anything, and is traced at each call
+    normed: bool  # a norm follows each expert, so the op is that of a graph, which takes `ids` and `gates`
 
 
 def on_interface(module: nn.Module) -> bool:
@@ -71,8 +74,6 @@ def bind_experts(module: Any, compiler: Compiler = compile, top_k: int | None = 
     with naming(module):
         if not on_interface(module):
             raise SpecError("it is not on transformers' experts interface")
-        if getattr(module, "has_post_expert_norm", False):
-            raise SpecError("it normalises each expert's output")
         adopt_new_adapters()
         weights = Weights.of(module, module)
         experts, hidden, intermediate = weights.sizes(module)
@@ -80,12 +81,25 @@ def bind_experts(module: Any, compiler: Compiler = compile, top_k: int | None = 
         activation = _activation(module, weights, keys)
         top_k = top_k or min(_configured_top_k(module.config), experts)
         spec = LayerSpec(hidden, intermediate, experts, top_k, activation=activation, expert_bias=module.has_bias)
-        behaviour = replica.check(module, spec, "experts", weights)
-        spec, shape = weights.in_format(spec), tuple(outline(module.down_proj).shape)
+        plain, spec, shape = spec, weights.in_format(spec), tuple(outline(module.down_proj).shape)
+        layer: LayerSpec | Graph = spec
+        if is_normed(module):
+            layer, weights, behaviour = traced.read(module, module, spec, hidden)
+        else:
+            behaviour = replica.check(module, plain, "experts", weights)
         watch = Watch(module, keys | behaviour.config_keys)
         own_forward, foreign = is_stock(own_class(module).forward), bool(set(watch.foreign()) - {"forward"})
         return ExpertsBinding(
-            spec, compiler(spec), compiler, weights, shape, behaviour.noisy, watch, own_forward, foreign
+            spec,
+            compiler(layer),
+            compiler,
+            weights,
+            shape,
+            behaviour.noisy,
+            watch,
+            own_forward,
+            foreign,
+            layer is not spec,
         )
 
 
@@ -113,7 +127,11 @@ def _bind_again(module: Any, top_k: int) -> ExpertsBinding:
 @torch.compiler.disable
 def _traces_otherwise(module: Any, binding: ExpertsBinding) -> bool:
     with naming(module):
-        return _activation(module, binding.weights, set()) != binding.spec.activation
+        if _activation(module, binding.weights, set()) != binding.spec.activation:
+            return True
+        return binding.normed and to_text(traced.graph_of(module, binding.spec)) != to_text(
+            binding.op.definition.graph()
+        )
 
 
 def needs_own_code(finding: Finding, trains: bool, served: tuple[str, str] | None = None) -> str:
@@ -147,6 +165,12 @@ def _weights(module: nn.Module, binding: ExpertsBinding) -> dict[str, Tensor]:
     return weights.arrange({keyword: stored(module, name) for keyword, name in weights.paths.items()})
 
 
+@torch.compiler.disable
+def _offloaded_weights(module: nn.Module, binding: ExpertsBinding) -> dict[str, Tensor]:
+    with loaded(part for part in module.modules() if part is not module):
+        return _weights(module, binding)
+
+
 def run_experts(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, patched: bool = False
 ) -> Tensor:
@@ -174,15 +198,20 @@ def run_experts(
     trains = module.training and training_pass()
     if trains and hasattr(module, "_moec_tally"):
         module._moec_tally.add_routing(top_k_index)
-    if (finding.hooked or finding.recorded) and (reason := needs_own_code(finding, trains)):
-        leave_to_torch(module, binding.weights, reason)
+    reason = needs_own_code(finding, trains) if finding.hooked or finding.recorded else ""
+    if reason or finding.adapted:
+        leave_to_torch(module, binding.weights, reason or "LoRA adapts one of its parts")
         with _unfactored(module):
             return internals.eager_forward(own_class(module))(module, hidden_states, top_k_index, top_k_weights)
     if binding.noisy and in_training(module):
         raise SpecError(f"moec cannot run {type(module).__name__} in training mode, where it adds noise or dropout")
     op, tensors = binding.op, _weights(module, binding)
+    if binding.normed and not hidden_states.is_meta and any([tensor.is_meta for tensor in tensors.values()]):
+        tensors = _offloaded_weights(module, binding)
     if isinstance(module, SelectedExperts) and module.moec_adapters:
         op, tensors = lora.adapted(op, tensors, module.moec_adapters, binding.weights)
+    if binding.normed:
+        return op(hidden_states, ids=top_k_index, gates=top_k_weights, **tensors)
     return op.experts(hidden_states, top_k_index, top_k_weights, **tensors)
 
 
@@ -223,7 +252,8 @@ class SelectedExperts(Extension):
         x = as_model(x, self)
         ids = torch.arange(self._moec.spec.top_k, device=x.device).repeat(*x.shape[:-1], 1)
         gates = torch.ones_like(ids, dtype=torch.float32)
-        return self._moec.op, "experts", {"x": x, "ids": ids, "gates": gates, **_weights(self, self._moec)}
+        entry = "forward" if self._moec.normed else "experts"
+        return self._moec.op, entry, {"x": x, "ids": ids, "gates": gates, **_weights(self, self._moec)}
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         prepare_to_load(self, state_dict, prefix)

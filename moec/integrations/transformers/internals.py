@@ -32,6 +32,7 @@ NAMES = (
     "quantizers.base:HfQuantizer.remove_quantization_config",
 )
 FROM_CONFIG, GATE, SELECTED = "_from_config", "_apply_gate", "_experts_implementation_internal"
+NORM = "_apply_post_expert_norm"
 # What wrapping or compiling a module leaves on it.
 WRAPPING = ("forward", "_old_forward", "_hf_hook", "_kernel_repo", "_compiled_call_impl")
 # What hub kernels leave on a class, and accelerate on a model.

@@ -11,7 +11,7 @@ from torch import nn
 
 from moec.errors import InputError, SpecError
 from moec.integrations.transformers import adapters, internals, zero
-from moec.integrations.transformers.block import PatchedBlock, bind_block
+from moec.integrations.transformers.block import BlockBinding, PatchedBlock, bind_block, trace_block
 from moec.integrations.transformers.classes import Extension, extend, restore
 from moec.integrations.transformers.experts import (
     Compiler,
@@ -37,7 +37,7 @@ _Change = tuple[nn.Module, type[Extension], Any]
 class LayerReport:
     name: str  # of the block, or else of the experts
     patched: Literal["block", "experts", "nothing"]
-    spec: LayerSpec | None  # of an "experts" layer, the routing fields mean nothing
+    spec: LayerSpec | None  # of an "experts" layer or a traced block, the routing fields mean nothing
     reason: str = ""  # why not the whole block
 
     def __str__(self) -> str:
@@ -48,8 +48,8 @@ class LayerReport:
 def patch(model: nn.Module, target: str = "auto", backend: str = "auto", simulate: bool = False) -> list[LayerReport]:
     """Run a transformers model's MoE layers on moec, in place, and report on each. Options are as for `compile`.
 
-    A family that moec knows gets its whole block replaced, and any other its experts alone. A layer that moec would
-    not reproduce is left as it is, with a warning. If that is all of them, this raises, and changes nothing.
+    A block is replaced whole if it is its family's spec, or its code traces. Otherwise its experts are. A layer that
+    moec would not reproduce is left as it is, with a warning. If that is all of them, this raises, and changes nothing.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"patch takes a torch module, not {type(model).__name__}")
@@ -101,7 +101,7 @@ def _plan(model: nn.Module, name: str, experts: nn.Module, compiler: Compiler) -
         if on_interface(experts) and not changes:
             raise SpecError(refusal)
         block = model.get_submodule(parent)
-        whole = bind_block(block, _family_spec(model, name), compiler, separable=bool(changes))
+        whole = _bind(block, _nearest_config(model, name), layer_index(name), alone.spec if changes else None, compiler)
     except SpecError as error:
         if changes:
             return LayerReport(name, "experts", alone.spec, str(error)), changes
@@ -109,14 +109,28 @@ def _plan(model: nn.Module, name: str, experts: nn.Module, compiler: Compiler) -
     return LayerReport(parent, "block", whole.spec), [*changes, (block, PatchedBlock, whole)]
 
 
-def _family_spec(model: nn.Module, name: str) -> LayerSpec:
-    """From the nearest config, looking from the module `name` upwards."""
-    layer = layer_index(name)
+def _bind(
+    block: nn.Module, config: Any, layer: int | None, experts: LayerSpec | None, compiler: Compiler
+) -> BlockBinding:
+    """By its family's spec, or else by a trace. `experts` is None if they cannot run alone, as a trace needs."""
+    model_type, refusal = getattr(config, "model_type", None), None
+    if model_type in FAMILIES:
+        try:
+            # The tensors tell the format, whatever the config says.
+            spec = LayerSpec.from_config(config, layer if FAMILIES[model_type].by_layer else None, "model")
+            return bind_block(block, spec, compiler, separable=experts is not None)
+        except SpecError as error:
+            refusal = error
+    if experts is None:
+        raise refusal or SpecError(f"moec does not know the router of model type {model_type!r}")
+    try:
+        return trace_block(block, experts, compiler)
+    except SpecError as error:
+        raise refusal or error from None
+
+
+def _nearest_config(model: nn.Module, name: str) -> Any:
+    """Looking from the module `name` upwards."""
     while name and not hasattr(model.get_submodule(name), "config"):
         name = name.rpartition(".")[0]
-    config = getattr(model.get_submodule(name), "config", None)
-    model_type = getattr(config, "model_type", None)
-    if model_type not in FAMILIES:
-        raise SpecError(f"moec does not know the router of model type {model_type!r}")
-    # The tensors tell the format, whatever the config says.
-    return LayerSpec.from_config(config, layer if FAMILIES[model_type].by_layer else None, "model")
+    return getattr(model.get_submodule(name), "config", None)

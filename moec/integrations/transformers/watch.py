@@ -46,7 +46,7 @@ class _Part(NamedTuple):
     members: Pairs  # of the class
     settings: Pairs  # of the instance
     configured: Pairs  # what its code reads from its `config`
-    unset: tuple[str, ...]  # parameters that are None, such as a bias
+    unset: tuple[str, ...]  # parameters and buffers that are None, such as a bias
     children: int
 
 
@@ -91,7 +91,7 @@ def _describe(path: str, parent: int, module: nn.Module, config_keys: Iterable[s
         tuple(members.items()),
         tuple(settings.items()),
         tuple((key, getattr(config, key, None)) for key in sorted(config_keys) if config is not None),
-        tuple(name for name, tensor in module._parameters.items() if tensor is None),
+        tuple(name for name, tensor in (*module._parameters.items(), *module._buffers.items()) if tensor is None),
         len(module._modules),
     )
 
@@ -162,7 +162,9 @@ class _Snapshot:
             attributes += [(vars(module).get("config"), name) for name, _ in part.configured]
             if "has_gate" in vars(module):  # it is on the experts interface
                 entries.append((vars(module.config), internals.SELECTED))
-            entries += [(module._parameters, name) for name in part.unset]
+            entries += [
+                (module._buffers if name in module._buffers else module._parameters, name) for name in part.unset
+            ]
             if module is not root:
                 wrapping = ["forward", "_old_forward", "_hf_hook"] if "forward" in vars(module) else ["forward"]
                 entries += [(vars(module), name) for name in (*wrapping, *(name for name, _ in part.settings))]

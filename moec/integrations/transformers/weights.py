@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -54,7 +56,32 @@ def keyword_of(path: str) -> str | None:
 def stored(module: nn.Module, name: str) -> Tensor:
     """`getattr`, ten times as fast for a parameter. A decode step has only microseconds to spare."""
     tensor = module._parameters.get(name)
-    return getattr(module, name) if tensor is None else tensor
+    if tensor is not None:
+        return tensor
+    child, _, rest = name.partition(".")
+    return stored(getattr(module, child), rest) if rest else getattr(module, name)
+
+
+def require_readable(path: str, tensor: Tensor, any_dtype: bool = False) -> None:
+    if type(tensor) not in (Tensor, nn.Parameter):
+        raise SpecError(f"`{path}` is a {type(tensor).__name__}, and moec reads plain tensors only")
+    if not any_dtype and tensor.dtype not in _READABLE:
+        raise SpecError(f"`{path}` is {tensor.dtype}, and moec reads bfloat16, float16 and float32")
+
+
+@contextmanager
+def loaded(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """accelerate loads a module's weights when the module is called, and the op calls none of its parts."""
+    from accelerate.utils import align_module_device
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(align_module_device(module))
+        yield
+
+
+def is_normed(experts: nn.Module) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)
 
 
 class Packing(NamedTuple):
@@ -95,23 +122,25 @@ class Weights:
     packing: Packing | None = None  # packed weights have the op's layout, whatever the module's own
 
     @classmethod
-    def of(cls, module: nn.Module, experts: nn.Module, ignore: tuple[str, ...] = ()) -> Weights:
-        """`module` is `experts` or the block around it. A tensor that the op would leave out is refused."""
+    def of(cls, module: nn.Module, experts: nn.Module) -> Weights:
+        """`module` is `experts` or the block around it. A tensor that the op would leave out is refused.
+
+        Those of a norm after each expert are left for its trace to find.
+        """
         paths: dict[str, str] = {}
         packing = packing_of(experts)
         others = ("hash_table", *_ROUTED, *_SCALES) if packing else ("hash_table",)
         for path, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if path in ignore or not outline(tensor).numel():  # a shared expert may have no width
+            if not outline(tensor).numel():  # a shared expert may have no width
                 continue
             if packing and path.endswith("activation_scale"):  # moec scales activations as they come
                 continue
             keyword = keyword_of(path)
-            if type(tensor) not in (Tensor, nn.Parameter):
-                raise SpecError(f"`{path}` is a {type(tensor).__name__}, and moec reads plain tensors only")
+            if keyword is None and module is experts and is_normed(experts):
+                continue
+            require_readable(path, tensor, any_dtype=keyword is None or keyword in (*others, *_SCALES))
             if keyword is None or keyword in paths or (keyword in _SCALES and not packing):
                 raise SpecError(f"moec has no use for its tensor `{path}`")
-            if keyword not in others and tensor.dtype not in _READABLE:
-                raise SpecError(f"`{path}` is {tensor.dtype}, and moec reads bfloat16, float16 and float32")
             paths[keyword] = path
         if "down" not in paths or ("gate_up" in paths) == ("up" in paths):
             raise SpecError("its experts are not stacked in `down_proj` and one of `gate_up_proj` and `up_proj`")

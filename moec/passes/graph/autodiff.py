@@ -7,7 +7,7 @@ return %y                                    %d_w = outer(%d_z, %x)
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from moec.errors import IRError
@@ -217,11 +217,15 @@ def _unrounded(op: Op) -> Op:
 
 def unquantized(results: dict[str, Op]) -> dict[str, Op]:
     """The results with no activation rounded to FP8."""
+    return rewritten(results, lambda op: op.operands[0] if isinstance(op, g.Quantize) else op)
+
+
+def rewritten(results: Mapping[str, Op], rule: Callable[[Op], Op]) -> dict[str, Op]:
+    """The results with `rule` applied to each op, once it has been to the op's operands."""
     new: dict[Op, Op] = {}
     for op in Graph(results).ops:
         operands = tuple(new[operand] for operand in op.operands)
-        same = op if operands == op.operands else replace(op, operands=operands)
-        new[op] = operands[0] if isinstance(op, g.Quantize) else same
+        new[op] = rule(op if operands == op.operands else replace(op, operands=operands))
     return {name: new[op] for name, op in results.items()}
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from moec.errors import InputError, IRError
 from moec.ir import graph as g
 from moec.ir.graph import Element, Graph, Op
-from moec.passes.graph.autodiff import rebuilt
+from moec.passes.graph.autodiff import rebuilt, rewritten
 
 _LOW_RANK = 4  # times smaller than the largest
 
@@ -50,3 +50,20 @@ def packed(graph: Graph, keywords: Collection[str], form: str) -> Graph:
             raise InputError(f"`{keyword}` cannot be packed as {form}: {error}") from None
 
     return Graph(rebuilt(dict(graph.results), decoded))
+
+
+def weight_only(graph: Graph) -> Graph:
+    """With activations in the model's dtype wherever they were rounded to FP8."""
+
+    def unquantised(op: Op) -> Op:
+        if not isinstance(op, g.Quantize):
+            return op
+        value = op.operands[0]
+        if value.type.element == "model":
+            return value
+        if isinstance(value, g.Map):
+            return replace(value, element=Element.model)
+        return g.elementwise(lambda z: z, value, element=Element.model)
+
+    quantises = any(isinstance(op, g.Quantize) for op in graph.ops)
+    return Graph(rewritten(graph.results, unquantised)) if quantises else graph
