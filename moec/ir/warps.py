@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from moec.ir.dtype import DType
+from moec.ir.dtype import F32, DType
 from moec.ir.expr import Expr, Var
 from moec.ir.tile import Box, If, Instruction, Lane
 
 WARP_BITS, GROUP_THREADS = 5, 128
 SECOND_GROUP = 7  # the bit of a thread's number that tells two warpgroups apart
-MATRIX_ROWS, WARP_ROWS, MATRIX_DEPTH, MOST_MATRIX_COLUMNS = 64, 16, 16, 256
+MATRIX_ROWS, WARP_ROWS, MATRIX_DEPTH_BYTES, MOST_MATRIX_COLUMNS = 64, 16, 32, 256
 SWIZZLE_BYTES, SWIZZLE_PERIOD = 128, 1024
 
 # For each bit of a lane's value, lowest first: the bit of the thread's number that gives it, or None if each thread
@@ -76,15 +76,20 @@ class Mapped(If):
 
 @dataclass(frozen=True)
 class Tile:
-    """16-bit elements in shared memory: swizzled panels side by side along `inner`, each with a row for `outer`."""
+    """Elements in shared memory: swizzled panels side by side along `inner`, each with a row for `outer`."""
 
     outer: Side
     inner: Side
+    item: int  # bytes in an element
     offset: int = 0  # bytes into a slot of the ring
 
     @property
     def row_bytes(self) -> int:
-        return min(2 * extent(self.inner), SWIZZLE_BYTES)
+        return min(self.item * extent(self.inner), SWIZZLE_BYTES)
+
+    @property
+    def row_length(self) -> int:
+        return self.row_bytes // self.item
 
     @property
     def panel_bytes(self) -> int:
@@ -92,20 +97,37 @@ class Tile:
 
     @property
     def size(self) -> int:
-        return 2 * extent(self.outer) * extent(self.inner)
+        return self.item * extent(self.outer) * extent(self.inner)
 
     def __str__(self) -> str:
         return f"slot+{self.offset}[{_side_text(self.outer)}, {_side_text(self.inner)}; swizzle {self.row_bytes}]"
 
 
 @dataclass(frozen=True)
+class Scales:
+    """The fp32 factors of a slot's product: one for every `run` elements of a lane, or one in all."""
+
+    lane: Lane | None
+    run: int
+    offset: int  # bytes into the slot's scales
+
+    @property
+    def size(self) -> int:
+        return F32.size * (1 if self.lane is None else self.lane.size // self.run)
+
+    def __str__(self) -> str:
+        along = "" if self.lane is None else f"[{_side_text((self.lane,))}{f' / {self.run}' * (self.run > 1)}]"
+        return f"scales+{self.offset}{along}"
+
+
+@dataclass(frozen=True)
 class Fill(Instruction):
     """Wait for the ring's next slot to be free, fill it, and hand it to the consumers.
 
-    Each tile comes by "tma", by "cp.async", or by "store" from the producer's registers.
+    Each tile comes by "tma", by "cp.async", or by "store" from the producer's registers. Scales come by the last two.
     """
 
-    copies: tuple[tuple[Tile, str, Expr], ...]
+    copies: tuple[tuple[Tile | Scales, str, Expr], ...]
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -148,13 +170,17 @@ class Fragment(Var):
 
 @dataclass(frozen=True)
 class Multiply(Instruction):
-    """Take `steps` slots from the ring. For each, add the product of every pair of tiles to its fragment."""
+    """Take `steps` slots from the ring. For each, add the product of every pair of tiles to its fragment.
+
+    With `scales`, each product is first summed apart, and multiplied by its own.
+    """
 
     steps: Expr
     products: tuple[tuple[Fragment, Tile, Tile], ...]
     dtype: DType
     fenced: bool  # cp.async wrote a tile, and wgmma reads through another proxy
     rows: Expr | None  # how many of the rows are kept, where that may be few
+    scales: tuple[tuple[Scales, ...], ...] = ()
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -166,5 +192,7 @@ class Multiply(Instruction):
 
     def lines(self, value: Callable[[Expr], str], place: Callable[[Expr], str]) -> list[str]:
         steps = [f"  %{fragment.name} += wgmma({a}, {b})" for fragment, a, b in self.products]
+        for number, factors in enumerate(self.scales):
+            steps[number] = " * ".join([steps[number], *map(str, factors)])
         facts = " fenced" * self.fenced + ("" if self.rows is None else f" for {value(self.rows)} rows")
         return [f"ring consume {value(self.steps)} slots{facts} {{", *steps, "}"]

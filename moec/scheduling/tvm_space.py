@@ -23,8 +23,10 @@ def triton_only(problems: Sequence[Problem], target: Target, training: bool = Fa
         return target.name
     if training:
         return "training"
-    if any(problem.packed for problem in problems):
-        return "packed weights"
+    if any(one.weights != "model" and not one.fp8_depth for problem in problems for one in problem.products):
+        return "weight-only formats"
+    if any(problem.quantises_input for problem in problems):
+        return "FP8 decode"
     return "fp32" if all(problem.dtype.size != 2 for problem in problems) else ""
 
 
@@ -53,10 +55,10 @@ def retiled(schedule: Schedule, problems: Sequence[Problem], target: Target, tok
 
 def tilings(ranked: list[Tiling], problem: Problem, schedule: Schedule, target: Target) -> list[TvmTiling]:
     """The most promising first. Triton's, as `ranked`, serve for all but the large products."""
+    if problem.kind in GROUPED_KINDS and problem.products[0].fp8_depth:
+        return list(dict.fromkeys(_scaled(problem, schedule.height, target)))
     if schedule.family == "tile" and problem.kind in GROUPED_KINDS and (main := problem.products[0]).accumulators <= 2:
-        # Bands of row tiles cost a division for each tile, and pay only where an expert's weights crowd the cache.
-        crowded = 3 * main.cols * main.depth * main.accumulators * problem.dtype.size > target.cache_bytes
-        return list(_large(schedule.height, main.accumulators, (8, 1) if crowded or problem.products[1:] else (1, 8)))
+        return list(_large(schedule.height, main.accumulators, _groups(problem, target)))
     found = dict.fromkeys(one.through(TvmTiling) for one in ranked)
     return sorted(found, key=lambda one: _awkward(one, problem.kind, schedule))
 
@@ -77,6 +79,25 @@ def candidates(
         return ranked
     own = tilings(ranked, problem, schedule, target)
     return list(own) if backend == "tvm" else [one for one in chain(*zip_longest(ranked, own)) if one]
+
+
+def _groups(problem: Problem, target: Target) -> tuple[int, int]:
+    """Bands of row tiles cost a division for each tile, and pay only where an expert's weights crowd the cache."""
+    main = problem.products[0]
+    crowded = 3 * main.cols * main.depth * main.accumulators * main.weight_bytes(problem.dtype) > target.cache_bytes
+    return (8, 1) if crowded or problem.products[1:] else (1, 8)
+
+
+def _scaled(problem: Problem, rows: int, target: Target) -> Iterator[TvmTiling]:
+    """FP8 products. Two consumers share the rows if there are 128, and otherwise the weights."""
+    main, tall = problem.products[0], rows > MATRIX_ROWS
+    widths = [problem.quantises] if problem.quantises else [256 // main.accumulators, 128 // main.accumulators]
+    for group, cols in product(_groups(problem, target), widths):
+        tile = TvmTiling(rows, cols, main.fp8_depth, warps=8, stages=8, swap=not tall, resident=1, group=group)
+        if tall:
+            yield from (replace(tile, box_store=True, stagger=steps) for steps in (1, 0, 2))
+        else:
+            yield from (tile, replace(tile, warps=4, resident=2))
 
 
 def _large(rows: int, sides: int, groups: tuple[int, int]) -> Iterator[TvmTiling]:

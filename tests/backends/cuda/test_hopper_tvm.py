@@ -32,6 +32,13 @@ PIPELINES = {
     "one_consumer": replace(COOPERATIVE, rows=64, cols=32, depth=16, warps=4, resident=2),
     "swapped": replace(COOPERATIVE, rows=32, cols=64, depth=128, warps=4, swap=True, resident=0),
 }
+# FP8 products. A last block of scales is cut short on each side, and down's widest tile has two scales a step.
+FP8_LAYER = moec.LayerSpec(hidden=656, intermediate=272, experts=3, top_k=1).quantized("fp8", "fp8")
+SCALED = {
+    "fp8": replace(COOPERATIVE, cols=256, depth=128, stagger=1),
+    "fp8_few_rows": TvmTiling(16, 128, 128, warps=4, stages=2, swap=True, resident=1),
+    "fp8_shared_weights": TvmTiling(64, 256, 128, warps=8, stages=3, swap=True, resident=1),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -43,10 +50,10 @@ def two_processors(monkeypatch):
     call.forget()
 
 
-def pipelined(name, spec=LAYER, dtype=torch.bfloat16, **changes):
-    usual = schedule_in("tile", spec, "h100")
-    schedule = usual.with_tilings(dict.fromkeys(("gather_gemm", "grouped_gemm"), PIPELINES[name]))
-    op = SIMULATED_TVM.compile(spec, schedule=replace(schedule, height=PIPELINES[name].rows, **changes))
+def pipelined(name, spec=None, dtype=torch.bfloat16, **changes):
+    spec, tiling = spec or (FP8_LAYER if name in SCALED else LAYER), (PIPELINES | SCALED)[name]
+    schedule = schedule_in("tile", spec, "h100").with_tilings(dict.fromkeys(("gather_gemm", "grouped_gemm"), tiling))
+    op = SIMULATED_TVM.compile(spec, schedule=replace(schedule, height=tiling.rows, **changes))
     return op, SIMULATED_TVM.inputs(op, ROWS, dtype)
 
 
@@ -86,6 +93,29 @@ def test_transposed_fp16_weights_with_a_shared_expert_and_dependent_launch(name)
     tensors |= laid_out({name: one for name, one in tensors.items() if name != "x"}, "transposed")
     assert re.search(r"wgmma_f16_\d+<(0, 1|1, 0)>", text_of(op, tensors, "grouped_gemm"))
     assert_exact_across_seeds(op, tensors)
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_fp8_pipelines(name):
+    op, tensors = pipelined(name)
+    assert {source.backend for source in plan_of(op, tensors).executable.sources} == {"tvm"}
+    for kernel in ("gather_gemm", "grouped_gemm"):
+        assert all(f"ptx::{used}" in text_of(op, tensors, kernel) for used in ("wgmma_e4m3", "copy_word(", "tma_load("))
+    assert_exact_across_seeds(op, tensors)
+
+
+def test_fp8_with_16_bit_scales_a_shared_expert_and_dependent_launch():
+    op, tensors = pipelined("fp8", FP8_LAYER.replace(shared=144), dependent=True)
+    tensors |= {name: one.bfloat16() for name, one in tensors.items() if name.endswith("_scale")}
+    assert "hold_for_copies" in text_of(op, tensors, "gather_gemm")
+    assert_exact_across_seeds(op, tensors)
+
+
+@pytest.mark.parametrize("weights", ["fp8_channel", "fp8_32", *["fp8_64", "fp8_tensor"] * EVERYTHING])
+def test_other_blocks_of_fp8_scales(weights):
+    op, tensors = pipelined("fp8", FP8_LAYER.quantized(weights))
+    assert "wgmma_e4m3" in text_of(op, tensors, "grouped_gemm")
+    assert_exact(op, tensors)
 
 
 def test_unaligned_operands_still_reach_the_matrix_units():
@@ -142,6 +172,11 @@ FAULTS = {
     "stores left in flight": ("cooperative", r"ptx::wait_stores<0>\(\);", "", "in flight"),
     "too many registers": ("cooperative", r"increase_registers<\d+>", "increase_registers<248>", "registers"),
     "no turns": ("pingpong", r"ptx::wait\(\(\(empty.*group.*", "", None),
+    "sums scaled before their wait": ("fp8", r"ptx::wgmma_wait<0>\(\);", "", None),
+    "a step's sums added to the last": ("fp8", r"(wgmma_e4m3.*)\(bool\)0", r"\1true", None),
+    "an FP8 operand transposed": ("fp8", r"(wgmma_e4m3_128)<0, 0>", r"\1<0, 1>", "only 16-bit"),
+    "scales of another slot": ("fp8", r"(ptx::get.*?)slot_ptr\w*\[0\]", r"\g<1>0", None),
+    "a wrong swizzle in a panel of bytes": ("fp8", r"(ptx::put\(.*?)& 112", r"\1& 48", None),
     "a read out of bounds": ("cooperative", r"(ptx::copy.*)x_ptr", r"\1(x_ptr + 64)", "reads x_ptr at byte"),
 }
 
@@ -177,7 +212,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     [
         (SMALL, torch.float32, "forward", "fp32"),
         (SMALL, torch.bfloat16, "forward:save", "training"),
-        (moec.LayerSpec(128, 128, 4, 2, weights="fp8"), torch.bfloat16, "forward", "packed weights"),
+        (moec.LayerSpec(128, 128, 4, 2, weights="fp8"), torch.bfloat16, "forward", "weight-only formats"),
     ],
 )
 def test_other_programs_stay_on_triton_and_say_so(spec, dtype, entry, why):

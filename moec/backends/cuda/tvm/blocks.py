@@ -30,7 +30,7 @@ from moec.backends.cuda.tvm.map_threads import Alignments
 from moec.backends.tirx.code import Memory, Value
 from moec.ir import tile as t
 from moec.ir.dtype import I32, I64
-from moec.ir.expr import Call, Const, Expr, Var, const, walk
+from moec.ir.expr import Call, Const, Expr, Var, const, is_call, walk
 from moec.ir.kernel import Store, identity
 from moec.ir.tile import Lane, lanes
 from moec.ir.warps import WARP_BITS, Bits, Fragment, Mapped, bit_count
@@ -57,6 +57,11 @@ class Team:
     threads: int
     barrier: Value
     exchange: Value  # the shared memory through which its warps finish a reduction
+
+
+def _reads_sums(value: Expr) -> bool:
+    """Whether it takes a product's elements one by one."""
+    return any(isinstance(node, Fragment) for node in walk(value, into=lambda one: not isinstance(one, t.LaneReduce)))
 
 
 class BlockEmitter:
@@ -171,9 +176,10 @@ class BlockEmitter:
         elif isinstance(value, t.LaneReduce):
             self.across(name, value)
         elif not lanes(value):
-            self.named[value] = self.code.let(name, self.scalar(value))
-        elif isinstance(value, Call | t.InRange) and not any(isinstance(node, Fragment) for node in walk(value)):
-            self.prepare(value)
+            self.prepare(*value.args)
+            self.named[value] = self.code.let(name, self.element(value, {}))
+        elif isinstance(value, Call | t.InRange) and not _reads_sums(value):
+            self.prepare(*value.args)
             block = self.block(name, value, lanes(value))
             with self.points(lanes(value)) as point:
                 self.code.store(block.memory, block.index(point), self.element(value, point))
@@ -190,9 +196,12 @@ class BlockEmitter:
                 waiting += () if value in self.named else value.args
 
     def prepare(self, *values: Expr) -> None:
-        """Name the loads and reductions that the values need, which cannot be done one element at a time."""
+        """Name the loads and reductions that the values need, which cannot be done one element at a time.
+
+        An exact quotient has a branch, so the assembler would repeat it for each element that uses it.
+        """
         for value in self.unnamed(*values):
-            if isinstance(value, t.Flat | t.LaneReduce):
+            if isinstance(value, t.Flat | t.LaneReduce) or is_call(value, "quotient"):
                 self.let("term", value)
 
     def scalar(self, value: Expr) -> Value:

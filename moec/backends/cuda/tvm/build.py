@@ -20,11 +20,13 @@ from moec.backends.cuda.launch import (
     TensorMapParam,
 )
 from moec.errors import TargetError
-from moec.ir.dtype import BF16, F16
+from moec.ir.dtype import BF16, F8, F16, DType
+from moec.ir.warps import MATRIX_DEPTH_BYTES
 
+NARROW = {BF16: "bf16", F16: "f16", F8: "e4m3"}  # as PTX names them
 WGMMA_COLUMNS = (16, 32, 64, 128, 256)
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=-v", b"--diag-suppress=177,549,550")
-_ELEMENT_TYPES = {F16: 6, BF16: 9}  # CUtensorMapDataType
+_ELEMENT_TYPES = {F8: 0, F16: 6, BF16: 9}  # CUtensorMapDataType
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes in a box's row
 
 
@@ -75,16 +77,17 @@ def _headers() -> dict[str, str]:
     return {"ptx.cuh": Path(__file__).with_name("ptx.cuh").read_text("utf-8"), "wgmma.cuh": "".join(wrappers)}
 
 
-def _wgmma(dtype: str, columns: int) -> str:
+def _wgmma(dtype: DType, columns: int) -> str:
     """The instruction names each of its accumulators, so each width needs a wrapper of its own."""
     count = columns // 2
     a, b, add, transpose_a, transpose_b = (f"%{count + n}" for n in range(5))
     sums, bound = (", ".join(form.format(n) for n in range(count)) for form in ("%{}", '"+f"(d[{}])'))
+    name, transposes = NARROW[dtype], f", {transpose_a}, {transpose_b}" * (dtype.size == 2)
     return (
-        f"template <int A, int B> INLINE void wgmma_{dtype}_{columns}(float* d, uint64_t a, uint64_t b, bool add) {{\n"
+        f"template <int A, int B> INLINE void wgmma_{name}_{columns}(float* d, uint64_t a, uint64_t b, bool add) {{\n"
         f'  asm volatile("{{ .reg .pred p; setp.ne.u32 p, {add}, 0; '
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} "
-        f'{{{sums}}}, {a}, {b}, p, 1, 1, {transpose_a}, {transpose_b}; }}"\n'
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{MATRIX_DEPTH_BYTES // dtype.size}.f32.{name}.{name} "
+        f'{{{sums}}}, {a}, {b}, p, 1, 1{transposes}; }}"\n'
         f'    : {bound} : "l"(a), "l"(b), "r"(uint(add)), "n"(A), "n"(B));\n}}\n'
     )
 

@@ -9,17 +9,16 @@ from typing import Any
 
 from tvm import tirx
 
+from moec.backends.cuda.tvm.build import NARROW
 from moec.backends.tirx import scalars
 from moec.backends.tirx.code import Code, Memory, Value
-from moec.ir.dtype import BF16, BOOL, F16, F32, I32, DType
+from moec.ir.dtype import BOOL, F32, I32, DType
 from moec.ir.expr import MATH, Const
-
-_HALVES = {BF16: "bf16", F16: "f16"}
 
 
 def type_name(dtype: DType) -> str:
-    """A 16-bit float is held as its bits, so that the source needs none of CUDA's headers."""
-    return "uint16" if dtype in _HALVES else dtype.name
+    """A narrow float is held as its bits, so that the source needs none of CUDA's headers."""
+    return f"uint{8 * dtype.size}" if dtype in NARROW else dtype.name
 
 
 def int32(value: Value) -> Value:
@@ -74,10 +73,10 @@ def literal(number: Const) -> Value:
 def convert(value: Value, source: DType, dtype: DType) -> Value:
     if source == dtype:
         return value
-    if source in _HALVES:
-        return convert(ptx("float32", f"from_{_HALVES[source]}", value), F32, dtype)
-    if dtype in _HALVES:
-        return ptx("uint16", f"to_{_HALVES[dtype]}", convert(value, source, F32))
+    if source in NARROW:
+        return convert(ptx("float32", f"from_{NARROW[source]}", value), F32, dtype)
+    if dtype in NARROW:
+        return ptx(type_name(dtype), f"to_{NARROW[dtype]}", convert(value, source, F32))
     return tirx.Not(tirx.EQ(value, tirx.const(0, source.name))) if dtype == BOOL else tirx.Cast(dtype.name, value)
 
 
@@ -86,8 +85,8 @@ def bitcast(value: Value, dtype: DType) -> Value:
 
 
 def packed(low: Value, high: Value, dtype: DType) -> Value:
-    """Two fp32 values, rounded into one word."""
-    return ptx("uint32", f"to_{_HALVES[dtype]}x2", low, high)
+    """Two fp32 values, rounded side by side."""
+    return ptx(f"uint{16 * dtype.size}", f"to_{NARROW[dtype]}x2", low, high)
 
 
 class CudaCode(Code):
@@ -109,7 +108,7 @@ class CudaCode(Code):
 
     def apply(self, op: str, dtype: DType, *args: Value) -> Value:
         """`dtype` is that of the last operand."""
-        if dtype.floating and op in (*MATH, "div", "abs", "min", "max"):
+        if dtype.floating and op in (*MATH, "div", "quotient", "abs", "min", "max"):
             return ptx("float32", op, *args)
         return scalars.apply(self, op, dtype, *args)
 

@@ -33,7 +33,7 @@ from moec.ir.tile import (
     operands,
     statements,
 )
-from moec.ir.warps import WARP_BITS, Bits, Fill, Mapped, Multiply, Role, Side, bit_count, extent
+from moec.ir.warps import WARP_BITS, Bits, Fill, Mapped, Multiply, Role, Side, Tile, bit_count, extent
 from moec.passes.tile.alignment import ANY, alignment
 
 COPY_BYTES = 16  # the most that a thread moves at once
@@ -126,7 +126,11 @@ class _Mapper:
         places = [item.place for item in items if isinstance(item, Store)]
         self.nodes = list(walk(*exprs(body), *places, *(source for _, _, source in copies)))
         self.reduced = {node.var for node in self.nodes if isinstance(node, LaneReduce)}
-        self.copied = {tile.inner[-1] for tile, how, _ in copies if how == "cp.async"}
+        self.copied = {
+            tile.inner[-1]: COPY_BYTES // tile.item
+            for tile, how, _ in copies
+            if isinstance(tile, Tile) and how == "cp.async"
+        }
         self.shapes = [shape for shape in dict.fromkeys(map(lanes, self.nodes)) if shape]
         self.layout: _Layout = {node.var: [None] for node in self.nodes if isinstance(node, Part)}
         for fragment in (one for item in items if isinstance(item, Multiply) for one in item.fragments):
@@ -147,7 +151,7 @@ class _Mapper:
         # Neighbouring threads take neighbouring vectors, where the whole shape is read or written.
         order = sorted(reversed(waiting), key=lambda lane: (-widths[lane], lane in self.reduced))
         share = max(1, extent(shape) // self.threads)
-        kept = {lane: COPY_BYTES // 2 if lane in self.copied else min(max(1, widths[lane]), share) for lane in order}
+        kept = {lane: self.copied.get(lane, min(max(1, widths[lane]), share)) for lane in order}
         self.layout |= {lane: [None] * bit_count(kept[lane]) for lane in order}
         for bit in range(bit_count(self.threads)):
             takers = order

@@ -6,6 +6,7 @@
 #include "machine.h"
 
 using namespace machine;
+using ptx::model::Operands;
 
 namespace {
 
@@ -66,21 +67,26 @@ std::vector<Piece> pieces(int start, const CUtensorMap& map, const int* corner, 
   return found;
 }
 
-// `count` rows of an operand from `first`, 16 deep, in the manual's canonical layouts. Depth varies slowest in `into`.
-void read_operand(float* into, uint64_t descriptor, bool transposed, bool half, int first, int count, long fenced) {
+int depth_of(Operands type) { return type == Operands::e4m3 ? 32 : 16; }
+
+// `count` rows of an operand from `first`, 32 bytes deep, in the manual's canonical layouts. Depth varies slowest in `into`.
+void read_operand(float* into, uint64_t descriptor, bool transposed, Operands type, int first, int count, long fenced) {
   int start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
   int mode = descriptor >> 62, row_bytes = 256 >> mode, along = row_bytes / 2;
   if (!mode || descriptor & 0x3fffc000c000c000) fail("a matrix descriptor has no swizzle, or a reserved bit");
+  int item = 32 / depth_of(type), run = CHUNK / item;
+  if (transposed && item != 2) fail("wgmma transposes only 16-bit operands");
   for (int row = 0; row < count; row += transposed ? 8 : 1)
-    for (int depth = 0; depth < 16; depth += transposed ? 1 : 8) {
+    for (int depth = 0; depth < depth_of(type); depth += transposed ? 1 : run) {
       int at = first + row;
       int offset = transposed ? at % along * 2 + at / along * leading + depth % 8 * row_bytes + depth / 8 * stride
-                              : at % 8 * row_bytes + at / 8 * stride + depth * 2;
+                              : at % 8 * row_bytes + at / 8 * stride + depth * item;
       int address = swizzled(start + offset, row_bytes);
-      const ushort* chunk = (const ushort*)shared(address, CHUNK, CHUNK);
+      const uchar* chunk = shared(address, CHUNK, CHUNK);
       require_fence(address, fenced, "wgmma");
-      for (int n = 0; n < 8; ++n)
-        into[depth * count + row + n * (transposed ? 1 : count)] = half ? ptx::from_f16(chunk[n]) : ptx::from_bf16(chunk[n]);
+      for (int n = 0; n < run; ++n)
+        into[depth * count + row + n * (transposed ? 1 : count)] =
+            item == 1 ? ptx::from_e4m3(chunk[n]) : (type == Operands::f16 ? ptx::from_f16 : ptx::from_bf16)(((const ushort*)chunk)[n]);
     }
 }
 
@@ -107,6 +113,18 @@ ushort to_f16(float x) { return bits_as<ushort>(_Float16(x)); }
 ushort to_bf16(float x) {
   uint bits = bits_as<uint>(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Four bits of exponent with a bias of 7, three of fraction, no infinity, and NaN where all seven are set.
+float from_e4m3(uchar x) {
+  float size = (x & 0x7f) == 0x7f ? nan() : x & 0x78 ? bits_as<float>(((x & 0x7f) << 20) + (120 << 23)) : (x & 7) * 0x1p-9f;
+  return x & 0x80 ? -size : size;
+}
+uchar to_e4m3(float x) {  // to the nearest even, and no further than the largest
+  if (x != x) return 0x7f;
+  float size = std::min(abs(x), 448.0f);
+  uint bits = bits_as<uint>(size) - (120 << 23);
+  return (bits_as<uint>(x) >> 24 & 0x80) | (size < 0x1p-6f ? int(__builtin_rintf(size * 0x1p9f)) : (bits + 0x7ffff + (bits >> 20 & 1)) >> 20);
 }
 
 void sync_warp() { meet(); }
@@ -150,17 +168,6 @@ void wait(int at, int phase, int line) {
   wait_until("a phase of an mbarrier", line, [&] { return barrier.phase % 2 != phase; });
 }
 
-void copy(int into, int64_t from, bool wanted) {
-  require_aligned(from, CHUNK);
-  uchar* place = shared(into, CHUNK, CHUNK);
-  const char* data = wanted ? global(from, CHUNK, false) : nullptr;
-  memset(place, 0xff, CHUNK);
-  me->copies.push_back([=, thread = me->number] {
-    data ? memcpy(place, data, CHUNK) : memset(place, 0, CHUNK);
-    note_write(into, thread);
-  });
-}
-
 void wait_copies() {
   me->arrivals.finish(me->arrivals.issued);
   for (Work& land : std::exchange(me->copies, {})) land();
@@ -173,6 +180,8 @@ void arrive_after_copies(int at) {
   });
 }
 
+void hold_for_copies(int at) { ++barrier_at(at).pending, arrive_after_copies(at); }
+
 void wgmma_fence() { meet(); my_warp().fenced = true; }
 
 void wgmma_commit() {
@@ -182,6 +191,17 @@ void wgmma_commit() {
 }
 
 namespace model {
+
+void copy(int into, int64_t from, int bytes, bool wanted) {
+  require_aligned(from, bytes);
+  uchar* place = shared(into, bytes, bytes);
+  const char* data = wanted ? global(from, bytes, false) : nullptr;
+  memset(place, 0xff, bytes);
+  me->copies.push_back([=, thread = me->number] {
+    data ? memcpy(place, data, bytes) : memset(place, 0, bytes);
+    note_write(into, thread);
+  });
+}
 
 void load(void* into, int64_t from, int bytes, bool wanted) {
   if (wanted) require_aligned(from, bytes);
@@ -239,7 +259,7 @@ void tma_store(int from, const CUtensorMap* map, const int* corner, int rank) {
 void wait_stores(int left) { me->stores.finish(me->stores.issued - left); }
 
 // Warp w of a warpgroup has rows 16w to 16w + 15. A lane has rows lane / 4 and 8 more, and two of every eight columns.
-void wgmma(float* sums, uint64_t a, uint64_t b, bool add, bool half, int columns, bool transpose_a, bool transpose_b) {
+void wgmma(float* sums, uint64_t a, uint64_t b, bool add, Operands type, int columns, bool transpose_a, bool transpose_b) {
   Warp& warp = my_warp();
   if (!warp.fenced) fail("wgmma has no wgmma.fence before it");
   auto& given = meet(uint64_t(sums), a, b);
@@ -248,12 +268,12 @@ void wgmma(float* sums, uint64_t a, uint64_t b, bool add, bool half, int columns
   std::vector<float*> lanes;
   for (auto& lane : given) lanes.push_back((float*)lane[0]);
   issue(warp.products, [=, first = me->number / WARP % 4 * 16, fenced = me->fenced] {
-    static float left[16 * 16], right[16 * 256], row_sums[256];
-    read_operand(left, a, transpose_a, half, first, 16, fenced);
-    read_operand(right, b, transpose_b, half, 0, columns, fenced);
+    static float left[32 * 16], right[32 * 256], row_sums[256];
+    read_operand(left, a, transpose_a, type, first, 16, fenced);
+    read_operand(right, b, transpose_b, type, 0, columns, fenced);
     for (int row = 0; row < 16; ++row) {
       std::fill_n(row_sums, columns, 0.0f);
-      for (int depth = 0; depth < 16; ++depth)
+      for (int depth = 0; depth < depth_of(type); ++depth)
         for (int column = 0; column < columns; ++column) row_sums[column] += left[depth * 16 + row] * right[depth * columns + column];
       for (int column = 0; column < columns; ++column) {
         float& sum = lanes[row % 8 * 4 + column % 8 / 2][column / 8 * 4 + row / 8 * 2 + column % 2];

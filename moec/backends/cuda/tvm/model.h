@@ -1,7 +1,7 @@
 // The functions of `ptx.cuh`, for the simulator. This is compiled with every kernel, so it includes no library.
 
 typedef unsigned short ushort, uint16_t;
-typedef unsigned char uchar;
+typedef unsigned char uchar, uint8_t;
 typedef unsigned int uint;
 typedef int int32_t;
 typedef long int64_t;
@@ -14,7 +14,8 @@ struct CUtensorMap {  // innermost dimension first
 namespace ptx {
 
 int shared_start(), thread(), warp(), block(), blocks();
-float from_bf16(ushort), from_f16(ushort);
+float from_bf16(ushort), from_f16(ushort), from_e4m3(uchar);
+uchar to_e4m3(float);
 ushort to_bf16(float), to_f16(float);
 void sync_warp(), barrier(int name, int threads, int line = __builtin_LINE());
 bool elected();
@@ -22,17 +23,19 @@ void wait_for_earlier_launch();
 void put_matrices(int row, const uint* words), fence_async();
 void init_barrier(int at, int count), arrive(int at), arrive_once(int at, bool wanted), arrive_expecting(int at, int bytes);
 void wait(int at, int phase, int line = __builtin_LINE());
-void copy(int into, int64_t from, bool wanted), wait_copies(), arrive_after_copies(int at);
+void wait_copies(), arrive_after_copies(int at), hold_for_copies(int at);
 void wgmma_fence(), wgmma_commit();
 int warp_add(int), warp_min(int), warp_max(int);
 
 namespace model {
+enum Operands { bf16, f16, e4m3 };
+void copy(int into, int64_t from, int bytes, bool wanted);
 void load(void* into, int64_t from, int bytes, bool wanted), store(const void* from, int64_t into, int bytes, bool wanted);
 void put(int at, const void* value, int bytes), get(int at, void* value, int bytes);
 void swap(void* value, int bytes, int mask), set_registers(int count, bool more, int line);
 void tma_load(int into, const CUtensorMap* map, int full, const int* corner, int rank);
 void tma_store(int from, const CUtensorMap* map, const int* corner, int rank), wait_stores(int left);
-void wgmma(float* sums, uint64_t a, uint64_t b, bool add, bool half, int columns, bool transpose_a, bool transpose_b);
+void wgmma(float* sums, uint64_t a, uint64_t b, bool add, Operands type, int columns, bool transpose_a, bool transpose_b);
 void wgmma_wait(int left);
 }  // namespace model
 
@@ -40,9 +43,11 @@ template <class To, class From> To bits_as(From value) { return __builtin_bit_ca
 inline float nan() { return __builtin_nanf(""); }
 inline uint to_bf16x2(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }
 inline uint to_f16x2(float low, float high) { return to_f16(low) | uint(to_f16(high)) << 16; }
+inline ushort to_e4m3x2(float low, float high) { return to_e4m3(low) | to_e4m3(high) << 8; }
 inline float min(float a, float b) { return a < b || a != a ? a : b; }
 inline float max(float a, float b) { return a > b || a != a ? a : b; }
 inline float div(float a, float b) { return a / b; }
+inline float quotient(float a, float b) { return a / b; }
 inline float exp(float x) { return __builtin_exp2f(x * 1.4426950408889634f); }
 inline float sigmoid(float x) { x = 1 / (1 + exp(-x)); return x < __FLT_MIN__ ? 0 : x; }
 inline float abs(float x) { return __builtin_fabsf(x); }
@@ -60,6 +65,8 @@ template <int Bytes> void store(const void* from, int64_t into, bool wanted) { m
 template <class T> void put(int at, T value) { model::put(at, &value, sizeof value); }
 template <class T> T get(int at, T value) { model::get(at, &value, sizeof value); return value; }
 
+inline void copy(int into, int64_t from, bool wanted) { model::copy(into, from, 16, wanted); }
+inline void copy_word(int into, int64_t from, bool wanted) { model::copy(into, from, 4, wanted); }
 template <class... C> void tma_load(int into, uint64_t map, int full, C... corner) {
   const int c[] = {corner...};
   model::tma_load(into, (const CUtensorMap*)map, full, c, sizeof...(C));
@@ -76,12 +83,12 @@ template <int Leading, int Stride, int Swizzle> uint64_t descriptor(int start, i
 }
 template <int N> void wgmma_wait() { model::wgmma_wait(N); }
 template <int N> void pin(float*) {}
-#define WGMMA(type, half, columns) \
+#define WGMMA(type, columns) \
   template <int A, int B> void wgmma_##type##_##columns(float* d, uint64_t a, uint64_t b, bool add) { \
-    model::wgmma(d, a, b, add, half, columns, A, B); \
+    model::wgmma(d, a, b, add, model::type, columns, A, B); \
   }
-#define BOTH(columns) WGMMA(bf16, false, columns) WGMMA(f16, true, columns)
-BOTH(16) BOTH(32) BOTH(64) BOTH(128) BOTH(256)
+#define EACH(columns) WGMMA(bf16, columns) WGMMA(f16, columns) WGMMA(e4m3, columns)
+EACH(16) EACH(32) EACH(64) EACH(128) EACH(256)
 
 }  // namespace ptx
 

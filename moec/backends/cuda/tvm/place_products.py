@@ -7,10 +7,11 @@ stage_epilogues    store @y[%row<64>, %col<128>]              =>    store box(@y
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from moec.backends.cuda.tma import as_box
 from moec.backends.cuda.tvm.map_threads import map_regions
-from moec.ir.dtype import F32, I32
+from moec.ir.dtype import BF16, F8, F16, F32, I32
 from moec.ir.expr import ONE, ZERO, Expr, Var, cast, const, rewrite, substitute, terms, walk
 from moec.ir.kernel import Access, Buffer, Program, Store
 from moec.ir.schedule import TvmTiling
@@ -35,6 +36,7 @@ from moec.ir.tile import (
 )
 from moec.ir.warps import (
     GROUP_THREADS,
+    MATRIX_DEPTH_BYTES,
     MATRIX_ROWS,
     MOST_MATRIX_COLUMNS,
     WARP_ROWS,
@@ -45,22 +47,32 @@ from moec.ir.warps import (
     extent,
 )
 
-_PLAIN_STEP_BYTES = 16
+_PLAIN_STEP_BYTES, _LEAST_SWIZZLE_BYTES = 16, 32
 
 
 def dots_of(node: Expr) -> list[Dot]:
-    """The products that a fold adds up, if that is all it does."""
-    steps = terms(node.args[0]) if isinstance(node, Fold) and node.op == "add" else []
+    """The products that a fold adds up, if that is all it does. A single one may be scaled at each step."""
+    if not isinstance(node, Fold) or node.op != "add":
+        return []
+    scales = scales_of(node)
+    steps = terms(node.args[0], "mul" if scales else "add")
     dots = [step for step in steps if isinstance(step, Dot)]
-    return dots if len(dots) == len(steps) else []
+    return dots if len(dots) + len(scales) == len(steps) else []
+
+
+def scales_of(node: Expr) -> list[Expr]:
+    """What multiplies a fold's one product at each step."""
+    factors = terms(node.args[0], "mul")
+    scales = [factor for factor in factors if not isinstance(factor, Dot)]
+    return scales if len(factors) == len(scales) + 1 else []
 
 
 def tile_of(operand: Expr, depth: Lane) -> Tile:
     """How an operand lies in shared memory. A box keeps the order that it has in global memory."""
     box = operand if isinstance(operand, Box) else as_box(operand, depth)
     if box is None:
-        return Tile(tuple(lane for lane in lanes(operand) if lane is not depth), (depth,))
-    return Tile(tuple(lane for span in box.spans[:-1] for lane in span), box.spans[-1])
+        return Tile(tuple(lane for lane in lanes(operand) if lane is not depth), (depth,), operand.dtype.size)
+    return Tile(tuple(lane for span in box.spans[:-1] for lane in span), box.spans[-1], operand.dtype.size)
 
 
 def sides_of(dot: Dot) -> tuple[Side, Side]:
@@ -77,7 +89,7 @@ def place_products(program: Program[TileKernel]) -> Program[TileKernel]:
         followable = _producer_computes(limits, kernel.writes())
 
         def region(body: Body) -> Body:
-            placed = map_exprs(body, lambda expr: _folded(rewrite(expr, _upright)))
+            placed = map_exprs(body, lambda expr: _folded(rewrite(expr, partial(_upright, swap=kernel.tiling.swap))))
             if followable and _fits(list(walk(*exprs(placed))), kernel.writes()):
                 return placed
             return map_exprs(body, lambda expr: rewrite(expr, _plain))
@@ -94,10 +106,13 @@ def _producer_computes(values: list[Expr], written: set[Buffer]) -> bool:
     )
 
 
-def _upright(node: Expr) -> Expr | None:
-    return (
-        node.with_args(node.args[::-1]) if isinstance(node, Dot) and extent(sides_of(node)[0]) < MATRIX_ROWS else None
-    )
+def _upright(node: Expr, swap: bool) -> Expr | None:
+    if not isinstance(node, Dot):
+        return None
+    first, second = sides_of(node)
+    # An FP8 product comes with its rows first whenever they fill 64, whatever the tiling asks for.
+    asked = swap and node.args[0].dtype == F8 and first[0].rank < second[0].rank and extent(second) >= MATRIX_ROWS
+    return node.with_args(node.args[::-1]) if asked or extent(first) < MATRIX_ROWS else None
 
 
 def _folded(expr: Expr) -> Expr:
@@ -124,13 +139,14 @@ def _fits(nodes: list[Expr], written: set[Buffer]) -> bool:
             tiles = [tile_of(operand, dot.var) for operand in dot.args]
             mine = Fragment("", F32, rows, cols, ()).layout(2 * GROUP_THREADS)
             if (
-                dot.args[0].dtype.size != 2
+                not all(_readable(tile, dot.var) for tile in tiles)
                 or extent(rows) < MATRIX_ROWS
                 or extent(cols) > MOST_MATRIX_COLUMNS
                 or node.free & steps
-                or any((dot.var,) not in (tile.outer, tile.inner) for tile in tiles)
+                or any(len(lanes(scale)) > 1 or not {*lanes(scale)} <= {*rows, *cols} for scale in scales_of(node))
+                or (scales_of(node) and len(rows + cols) > 2)
                 or any(layout.setdefault(lane, bits) != bits for lane, bits in mine.items())
-                or not _producer_computes([*dot.args, *node.args[1:]], written)
+                or not _producer_computes([*dot.args, *scales_of(node), *node.args[1:]], written)
             ):
                 return False
     halved = {node.var for node in nodes if isinstance(node, Part)}
@@ -139,6 +155,12 @@ def _fits(nodes: list[Expr], written: set[Buffer]) -> bool:
         if len(set(taken)) < len(taken):
             return False
     return all(bit is None for lane in halved for bit in layout.get(lane, ()))
+
+
+def _readable(tile: Tile, depth: Lane) -> bool:
+    """`wgmma` transposes only 16-bit operands."""
+    orders = {1: [tile.inner], 2: [tile.inner, tile.outer]}.get(tile.item, [])
+    return (depth,) in orders and depth.size * tile.item >= MATRIX_DEPTH_BYTES
 
 
 def _plain(node: Expr) -> Expr | None:
@@ -157,11 +179,12 @@ def stage_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
         read = {node.buffer for node in walk(*exprs(kernel.body)) if isinstance(node, Access)}
 
         def staged(store: Store) -> Body:
-            box = None if store.place.buffer in read or store.place.dtype.size != 2 else as_box(store.place, None)
+            dtype = store.place.dtype
+            box = as_box(store.place, None) if dtype in (BF16, F16, F8) and store.place.buffer not in read else None
             for rows, cols in (sides_of(node) for node in walk(store.value) if isinstance(node, Dot)):
-                whole = len(rows) == 1 and cols[-1].size >= WARP_ROWS
+                whole = len(rows) == 1 and cols[-1].size * dtype.size >= _LEAST_SWIZZLE_BYTES
                 if box is not None and whole and [span for span in box.spans if span] == [rows, cols[-1:]]:
-                    piece = (*box.window.box[:-2], WARP_ROWS, Tile(rows, cols[-1:]).row_bytes // 2)
+                    piece = (*box.window.box[:-2], WARP_ROWS, Tile(rows, cols[-1:], dtype.size).row_length)
                     return (Store(box.replace(window=replace(box.window, box=piece)), store.value),)
             return (store,)
 

@@ -2,7 +2,7 @@
 // A global address is an int64_t, and a shared one an int.
 
 typedef unsigned short ushort, uint16_t;
-typedef unsigned char uchar;
+typedef unsigned char uchar, uint8_t;
 typedef unsigned int uint;
 typedef int int32_t;
 typedef long long int64_t;
@@ -32,9 +32,13 @@ INLINE ushort to_bf16(float x) { ushort y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(
 INLINE ushort to_f16(float x) { ushort y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE uint to_bf16x2(float low, float high) { uint y; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }
 INLINE uint to_f16x2(float low, float high) { uint y; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }
+INLINE ushort to_e4m3x2(float low, float high) { ushort y; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(y) : "f"(high), "f"(low)); return y; }
+INLINE uchar to_e4m3(float x) { return to_e4m3x2(x, 0.0f); }
+INLINE float from_e4m3(uchar x) { uint y; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(y) : "h"(ushort(x))); return from_f16(y); }
 INLINE float min(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float max(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float div(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+INLINE float quotient(float a, float b) { return __fdiv_rn(a, b); }
 INLINE float exp(float x) { x *= 1.4426950408889634f; asm("ex2.approx.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float sigmoid(float x) {
   x *= -1.4426950408889634f;
@@ -146,8 +150,13 @@ INLINE void wait(int at, int phase) {
 INLINE void copy(int into, int64_t from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(into), "l"(from), "r"(wanted ? 16 : 0) : "memory");
 }
+INLINE void copy_word(int into, int64_t from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(into), "l"(from), "r"(wanted ? 4 : 0) : "memory");
+}
 INLINE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 INLINE void arrive_after_copies(int at) { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(at) : "memory"); }
+// Keeps the phase open until this thread's copies have landed, and does not count as its arrival.
+INLINE void hold_for_copies(int at) { asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(at) : "memory"); }
 
 #define TMA_LOAD(rank, coordinates) \
   if constexpr (sizeof...(C) == rank) \

@@ -13,7 +13,7 @@ from moec.backends.cuda.tvm.blocks import BlockEmitter, Point, Team
 from moec.backends.cuda.tvm.code import CudaCode, address, convert, equals, int32, moved, packed, ptx, read
 from moec.backends.cuda.tvm.map_threads import COPY_BYTES
 from moec.backends.cuda.tvm.shared import BARRIER_BYTES, PANEL_BYTES, SharedPlan
-from moec.backends.tirx.code import Value
+from moec.backends.tirx.code import Memory, Value
 from moec.ir import tile as t
 from moec.ir.dtype import F32
 from moec.ir.expr import Expr, cast
@@ -24,6 +24,7 @@ from moec.ir.warps import (
     WARP_ROWS,
     Fill,
     Role,
+    Scales,
     Tile,
     Turns,
     bit_count,
@@ -139,7 +140,8 @@ class RingEmitter(BlockEmitter):
         code.do("wait", self.empty + BARRIER_BYTES * read(self.slot), read(self.phase) ^ 1)
         full = code.let("filled", self.full + BARRIER_BYTES * read(self.slot))
         slot = code.let("start", self.shared + self.plan.slot_bytes * read(self.slot))
-        boxes = [(tile, source) for tile, _, source in item.copies if isinstance(source, t.Box)]
+        tiles = [(tile, how, source) for tile, how, source in item.copies if isinstance(tile, Tile)]
+        boxes = [(tile, source) for tile, _, source in tiles if isinstance(source, t.Box)]
         with ExitStack() as alone:
             if self.by_threads:
                 alone.enter_context(self.one_thread())
@@ -147,33 +149,54 @@ class RingEmitter(BlockEmitter):
             for tile, box in boxes:
                 *corner, last = (self.element(arg, {}) for arg in box.args)
                 with code.unrolled("panel", tile.size // tile.panel_bytes) as panel:
-                    into, last = slot + tile.offset + panel * tile.panel_bytes, last + panel * (tile.row_bytes // 2)
+                    into, last = slot + tile.offset + panel * tile.panel_bytes, last + panel * tile.row_length
                     code.do("tma_load", into, self.tensor_map(box), full, last, *reversed(corner))
-        for tile, how, source in item.copies:
+        for tile, how, source in tiles:
             if how != "tma":
-                with self.points((*tile.outer, *tile.inner), COPY_BYTES // 2 if how == "cp.async" else 1) as point:
+                with self.points(
+                    (*tile.outer, *tile.inner), COPY_BYTES // tile.item if how == "cp.async" else 1
+                ) as point:
                     into = slot + tile.offset + self.place_in(tile, point)
                     if how == "cp.async":
                         code.do("copy", into, *self.location(source, point))
                     else:
                         code.do("put", into, self.element(source, point))
-        if any(how == "store" for _, how, _ in item.copies):
+        for place, how, source in item.copies:
+            if isinstance(place, Scales):
+                self.copy_scales(place, how, source)
+        if any(how == "store" for _, how, _ in tiles):
             code.do("wait_copies")
             code.do("fence_async")
+            code.do("arrive", full)
+        elif any(how == "store" for _, how, _ in item.copies):
+            code.do("hold_for_copies", full)
             code.do("arrive", full)
         elif self.by_threads:
             code.do("arrive_after_copies", full)
         self.advance()
+
+    def scales_at(self, place: Scales) -> Value:
+        return self.shared + self.plan.scale_bytes * read(self.slot) + (self.plan.scales + place.offset)
+
+    def copy_scales(self, place: Scales, how: str, source: Expr) -> None:
+        shape = t.lanes(source)
+        with self.code.when(self.first_copy(shape)), self.points(shape) as point:
+            into = self.scales_at(place) + sum(F32.size * self.position(lane, point) for lane in shape)
+            if how == "cp.async":
+                self.code.do("copy_word", into, *self.location(source, point))
+            else:
+                self.code.do("put", into, self.element(source, point))
 
     def tensor_map(self, box: t.Box) -> Value:
         return tirx.address_of(self.params[box.buffer, box.window])
 
     def place_in(self, tile: Tile, point: Point) -> Value:
         """The swizzled byte offset of an element. The thread's part is apart from the part that is constant."""
-        width = bit_count(tile.row_bytes)
-        along = [
-            bit + bit_count(extent(tile.outer)) * (bit >= width) for bit in range(1, 1 + bit_count(extent(tile.inner)))
-        ]
+        width, in_bytes = (
+            bit_count(tile.row_bytes),
+            range(bit_count(tile.item), bit_count(tile.item * extent(tile.inner))),
+        )
+        along = [bit + bit_count(extent(tile.outer)) * (bit >= width) for bit in in_bytes]
         own, constant = 0, 0
         for side, destinations in ((tile.inner, iter(along)), (tile.outer, iter(range(width, 32)))):
             for lane in reversed(side):
@@ -193,14 +216,12 @@ class RingEmitter(BlockEmitter):
         rows = list(enumerate(self.layout[row]))
         top += moved(self.warp_in_role, [(bit - WARP_BITS, to) for to, bit in rows if bit and bit >= WARP_BITS])
         blocks = [to for to, bit in rows if bit is None][1:]
-        # Thread n gives `stmatrix` the address of row n % 16, in the first or second eight columns.
-        given = code.let("given", (self.thread & 15) * (2 * width) + (self.thread & 16))
         with (
             code.when(self.first_copy((row, col), WARP_BITS)),
             code.unrolled("part", 1 << len(blocks)) as part,
             code.unrolled("piece", col.size // width) as piece,
         ):
-            words = code.array("words", "uint32", width // 4)
+            words = code.array("words", f"uint{16 * value.dtype.size}", width // 4)
             with code.unrolled("word", width // 4) as word:
                 pair = [{row: 2 * part + (word & 1), col: piece * (width // 4) + (word & ~1) + n} for n in (0, 1)]
                 low, high = (convert(self.element(wide, point), wide.dtype, F32) for point in pair)
@@ -210,9 +231,7 @@ class RingEmitter(BlockEmitter):
             with code.when(ptx("bool", "elected")):
                 code.do(f"wait_stores<{plan.panels - 1}>")
             code.do("sync_warp")
-            with code.unrolled("square", width // WARP_ROWS) as square:
-                into = panel + (_swizzled(given, 2 * width) ^ (square * 2 * WARP_ROWS))
-                code.do("put_matrices", into, address(words, 4 * square))
+            (self.put_halves if value.dtype.size == 2 else self.put_bytes)(panel, words, width)
             code.do("fence_async")
             code.do("sync_warp")
             with code.when(ptx("bool", "elected")):
@@ -220,3 +239,15 @@ class RingEmitter(BlockEmitter):
                 code.do("tma_store", panel, self.tensor_map(box), *reversed(at))
             last = equals(read(self.panel), plan.panels - 1)
             code.store(self.panel, 0, tirx.Select(last, int32(0), read(self.panel) + 1))
+
+    def put_halves(self, panel: Value, words: Memory, width: int) -> None:
+        # Thread n gives `stmatrix` the address of row n % 16, in the first or second eight columns.
+        given = _swizzled((self.thread & 15) * (2 * width) + (self.thread & 16), 2 * width)
+        with self.code.unrolled("square", width // WARP_ROWS) as square:
+            self.code.do("put_matrices", panel + (given ^ (square * 2 * WARP_ROWS)), address(words, 4 * square))
+
+    def put_bytes(self, panel: Value, pairs: Memory, width: int) -> None:
+        """Hopper's `stmatrix` has no 8-bit form, so each thread stores its own pairs."""
+        own = _swizzled((self.thread >> 2 & 7) * width + (self.thread & 3) * 2, width)
+        with self.code.unrolled("pair", width // 4) as pair:
+            self.code.do("put", panel + (own ^ (pair >> 1) * 8) + (pair & 1) * (8 * width), read(pairs, pair))

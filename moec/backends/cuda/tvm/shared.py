@@ -9,7 +9,7 @@ from moec.ir.expr import walk
 from moec.ir.kernel import Store
 from moec.ir.schedule import TvmTiling
 from moec.ir.tile import Box, LaneReduce, TileKernel, exprs, lanes, statements
-from moec.ir.warps import SWIZZLE_BYTES, SWIZZLE_PERIOD, WARP_BITS, WARP_ROWS, Fill, Mapped, Role, extent
+from moec.ir.warps import SWIZZLE_BYTES, SWIZZLE_PERIOD, WARP_BITS, WARP_ROWS, Fill, Mapped, Role, Scales, Tile, extent
 
 BARRIER_BYTES = 8
 PANEL_BYTES = WARP_ROWS * SWIZZLE_BYTES  # what a warp stores at once
@@ -20,12 +20,14 @@ _RESERVED = 1024  # by the driver, for each block
 
 @dataclass(frozen=True)
 class SharedPlan:
-    """The ring comes first, then each warp's panels, each team's exchange, and the barriers."""
+    """The ring comes first, then each warp's panels, each slot's scales, each team's exchange, and the barriers."""
 
     threads: int
     slots: int
     slot_bytes: int
     panels: int  # for each consumer warp
+    scales: int
+    scale_bytes: int  # for each slot
     exchange: int
     exchange_bytes: int  # for each team
     barriers: int  # each slot's "full", each slot's "empty", and then each team's turn
@@ -42,16 +44,21 @@ def plan_shared(kernel: TileKernel, limit: int) -> SharedPlan:
     threads = sum(role.threads for role in roles) or kernel.options(TvmTiling).warps << WARP_BITS
     teams = roles[-1].teams if roles else 1
     exchange = max((_exchange_bytes(item) for item in items if isinstance(item, Mapped)), default=0)
-    ends = [tile.offset + tile.size for item in items if isinstance(item, Fill) for tile, _, _ in item.copies]
-    slot = -(-max(ends, default=0) // SWIZZLE_PERIOD) * SWIZZLE_PERIOD
+    places = [place for item in items if isinstance(item, Fill) for place, _, _ in item.copies]
+
+    def span(kind: type[Tile | Scales], alignment: int) -> int:
+        end = max((place.offset + place.size for place in places if isinstance(place, kind)), default=0)
+        return -(-end // alignment) * alignment
+
+    slot, scales = span(Tile, SWIZZLE_PERIOD), span(Scales, BARRIER_BYTES)
     staged = any(isinstance(item, Store) and isinstance(item.place, Box) for item in items)
     panel = PANEL_BYTES * (roles[-1].threads >> WARP_BITS) if staged else 0
 
     def planned(slots: int, panels: int) -> SharedPlan:
         start = slots * slot + panels * panel
-        barriers = start + teams * exchange
+        barriers = start + slots * scales + teams * exchange
         size = barriers + BARRIER_BYTES * (2 * slots + teams) * bool(roles)
-        return SharedPlan(threads, slots, slot, panels, start, exchange, barriers, size)
+        return SharedPlan(threads, slots, slot, panels, start, scales, start + slots * scales, exchange, barriers, size)
 
     depths = range(max(_LEAST_SLOTS, kernel.tiling.stages), _LEAST_SLOTS - 1, -1) if roles else [0]
     # Panels take what the ring leaves, but only where no other block could use it.

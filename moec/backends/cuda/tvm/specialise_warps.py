@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import count, takewhile
 
 from moec.backends.cuda.tvm.map_threads import COPY_BYTES, Alignments
-from moec.backends.cuda.tvm.place_products import dots_of, sides_of, tile_of
-from moec.ir.dtype import F32
-from moec.ir.expr import TRUE, Const, Expr, Var, cdiv, const, maximum, rewrite, walk
-from moec.ir.kernel import Program, Store
+from moec.backends.cuda.tvm.place_products import dots_of, scales_of, sides_of, tile_of
+from moec.ir.dtype import F32, I32
+from moec.ir.expr import TRUE, ZERO, Const, Expr, Var, cdiv, const, maximum, rewrite, terms, walk
+from moec.ir.kernel import Access, Program, Store
 from moec.ir.schedule import TvmTiling
 from moec.ir.tile import (
     Body,
@@ -25,6 +25,7 @@ from moec.ir.tile import (
     Fold,
     For,
     If,
+    InRange,
     Lane,
     Let,
     Statement,
@@ -35,10 +36,23 @@ from moec.ir.tile import (
     map_kernels,
     statements,
 )
-from moec.ir.warps import GROUP_THREADS, SWIZZLE_PERIOD, Fill, Fragment, Multiply, Role, Tile, Turns
+from moec.ir.warps import (
+    GROUP_THREADS,
+    SWIZZLE_PERIOD,
+    Fill,
+    Fragment,
+    Multiply,
+    Role,
+    Scales,
+    Side,
+    Tile,
+    Turns,
+    bit_count,
+)
+from moec.passes.tile.broadcast_scales import shifts
 
 _REGISTERS, _MOST_REGISTERS = 65536, 240  # of an SM, and that `setmaxnreg` gives a thread
-_PRODUCER_REGISTERS = {False: 40, True: 56}  # by whether its threads copy
+_PRODUCER_REGISTERS = {False: 40, True: 56}  # by whether its threads copy tiles
 
 
 def specialise_warps(program: Program[TileKernel]) -> Program[TileKernel]:
@@ -75,7 +89,7 @@ class _Splitter:
                 alike: dict[object, list[Fold]] = {}
                 for node in nodes:
                     if isinstance(node, Fold) and dots_of(node) and node not in done:
-                        key = (node.var, node.step, node.args[1:], dots_of(node)[0].args[0].dtype)
+                        key = (node.var, node.step, node.args[1:], dots_of(node)[0].args[0].dtype, not scales_of(node))
                         alike.setdefault(key, []).append(node)
                 for folds in alike.values():
                     fill, multiply = self.pipeline(folds, done, loops, _rows_kept(folds, body[position:]))
@@ -102,28 +116,55 @@ class _Splitter:
                     copies[operand] = self.copy(operand, dot.var, offset)
                     offset += -(-copies[operand][0].size // SWIZZLE_PERIOD) * SWIZZLE_PERIOD
                 products.append((fragment, copies[dot.args[0]][0], copies[dot.args[1]][0]))
+        scales: dict[Expr, tuple[Scales, str, Expr]] = {}
+        for scale in dict.fromkeys(scale for fold in folds for scale in scales_of(fold)):
+            scales[scale] = _scale_copy(scale, sum(place.size for place, _, _ in scales.values()))
+        factors = tuple(tuple(scales[scale][0] for scale in scales_of(fold)) for fold in folds if scales)
         first, (start, stop) = folds[0], folds[0].args[1:]
         fenced = any(how == "cp.async" for _, how, _ in copies.values())
         steps = cdiv(maximum(stop - start, 0), first.step)
         return (
-            For(first.var, start, stop, const(first.step), (Fill(tuple(copies.values())),)),
-            Multiply(steps, tuple(products), dots_of(first)[0].args[0].dtype, fenced, rows),
+            For(first.var, start, stop, const(first.step), (Fill((*copies.values(), *scales.values())),)),
+            Multiply(steps, tuple(products), dots_of(first)[0].args[0].dtype, fenced, rows, factors),
         )
 
     def copy(self, operand: Expr, depth: Lane, offset: int) -> tuple[Tile, str, Expr]:
         tile = replace(tile_of(operand, depth), offset=offset)
         if isinstance(operand, Box):
-            panel = (*operand.window.box[:-1], tile.row_bytes // 2)
+            panel = (*operand.window.box[:-1], tile.row_length)
             return tile, "tma", operand.replace(window=replace(operand.window, box=panel))
         whole = isinstance(operand, Flat) and self.alignments.width(operand, depth) * operand.dtype.size == COPY_BYTES
         return tile, "cp.async" if whole else "store", operand
 
 
+def _scale_copy(scale: Expr, offset: int) -> tuple[Scales, str, Expr]:
+    """The producer fetches scales along a lane of their own, so that each of its threads fetches one."""
+    place = Scales(None, 1, offset)
+    for lane in lanes(scale):
+        amounts = shifts(lane, scale)
+        place = Scales(lane, 1 << amounts.pop() if len(amounts) == 1 else 1, offset)
+        own = Lane(f"{lane.name}_scale", I32, lane.size // place.run, lane.rank)
+        scale = rewrite(scale, {lane >> bit_count(place.run) if place.run > 1 else lane: own}.get)
+    return place, "cp.async" if isinstance(scale, Flat) else "store", scale
+
+
 def _rows_kept(folds: list[Fold], body: Body) -> Expr | None:
-    """Where all that follows is one staged store of these products, the rows that its window does not cut off."""
-    match body:
-        case (Store(place=Box() as box),) if all(box.spans[-2] == sides_of(dots_of(fold)[0])[0] for fold in folds):
-            return box.window.shape[-2] - box.args[-2]
+    """Where only stores of these products follow, and one is staged, the rows that they do not cut off."""
+    sides = {sides_of(dots_of(fold)[0])[0] for fold in folds}
+    places = [item.place for item in body if isinstance(item, Store)]
+    if len(sides) > 1 or len(places) < len(body) or not any(isinstance(place, Box) for place in places):
+        return None
+    counts = [count for place in places if (count := _rows_stored(place, *sides)) is not None]
+    return reduce(maximum, counts) if len(counts) == len(places) else None
+
+
+def _rows_stored(place: Access, rows: Side) -> Expr | None:
+    if isinstance(place, Box):
+        return place.window.shape[-2] - place.args[-2] if place.spans[-2] == rows else None
+    for mask in terms(place.args[0], "and"):
+        if isinstance(mask, InRange) and lanes(mask) == rows:
+            corner = sum((term for term in terms(mask.args[0]) if term is not rows[0]), ZERO)
+            return None if lanes(corner, mask.args[1]) else mask.args[1] - corner
     return None
 
 
@@ -170,7 +211,8 @@ def share_registers(program: Program[TileKernel]) -> Program[TileKernel]:
             return kernel.body
         threads = producer.threads + consumer.threads
         even = registers_at_launch(kernel)
-        few = _PRODUCER_REGISTERS[any(isinstance(one, Fill) and one.by_threads for one in statements(producer.body))]
+        copies = [copy for one in statements(producer.body) if isinstance(one, Fill) for copy in one.copies]
+        few = _PRODUCER_REGISTERS[any(isinstance(tile, Tile) and how != "tma" for tile, how, _ in copies)]
         many = min(_MOST_REGISTERS, (even * threads - few * producer.threads) // consumer.threads // 8 * 8)
         return (
             (replace(producer, registers=few), replace(consumer, registers=many)) if few < even < many else kernel.body
