@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import operator
 import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,10 @@ from moec.bundles import bundle
 from moec.errors import TargetError
 from moec.ir.dtype import DType
 from moec.ir.problem import GROUPED_KINDS
-from moec.ir.schedule import Schedule, TritonTiling
+from moec.ir.schedule import Schedule, TritonTiling, TvmTiling
 from moec.ir.target import load_target
 from moec.runtime import kinds
-from moec.runtime.check import TOLERANCE, Comparison, compare, distance, random_inputs
+from moec.runtime.check import Comparison, called_graph, compare, distance, random_inputs, tolerances
 from moec.runtime.definition import Definition
 from moec.scheduling import tvm_space
 from moec.tuning.timing import Timer
@@ -50,14 +51,20 @@ class Case:
     tilings: int = 0  # of the large products, to try
     dtype: torch.dtype = torch.bfloat16
     transposed: bool = False
+    height: int = 0  # of the row tiles in those tries, where it is not the cost model's
 
 
 _QWEN = moec.LayerSpec(2048, 768, 128, 8)
+_QWEN_FP8, _DEEPSEEK_FP8 = (one.quantized("fp8", "fp8") for one in (_QWEN, moec.LayerSpec(7168, 2048, 256, 8)))
 CASES = (
-    Case("2048x768x128x8", _QWEN, 32768, 12),
-    Case("1536x256x128x8", moec.LayerSpec(1536, 256, 128, 8), 32768, 12),
-    Case("4096x512x128x8", moec.LayerSpec(4096, 512, 128, 8), 32768, 8),
-    Case("2048x768x128x8", _QWEN, 4096, 4),
+    Case("2048x768x128x8-fp8", _QWEN_FP8, 16384, 3),
+    Case("7168x2048x256x8-fp8", _DEEPSEEK_FP8, 16384, 3),
+    Case("2048x768x128x8-fp8", _QWEN_FP8, 4096, 1),
+    Case("2048x768x128x8-fp8", _QWEN_FP8, 1024, 1, height=128),
+    Case("2048x768x128x8-fp8", _QWEN_FP8, 64, 2),
+    Case("2048x768x128x8", _QWEN, 32768, 4),
+    Case("1536x256x128x8", moec.LayerSpec(1536, 256, 128, 8), 32768, 4),
+    Case("2048x768x128x8", _QWEN, 4096, 1),
     *(Case("2048x768x128x8", _QWEN, tokens) for tokens in (1, 16, 256)),
     Case("qwen1.5-moe-fp16", moec.LayerSpec.load("qwen1.5-moe"), 4096, dtype=torch.float16),
     *(Case("transposed", _QWEN.replace(experts=32), tokens, transposed=True) for tokens in (4096, 64)),
@@ -72,12 +79,17 @@ def variants(case: Case) -> Iterator[tuple[str, str, Schedule | None]]:
     yield "tvm", "tvm", None
     definition, dtype, target = Definition(case.spec), DType.from_torch(case.dtype), load_target("h100")
     usual = definition.best_schedule(dtype, target, case.tokens)[0].through(TritonTiling)
+    usual, seen = replace(usual, height=case.height or usual.height), int(not case.height)
     products = [one for one in definition.work(dtype, target).problems(usual.sorts) if one.kind in GROUPED_KINDS]
     ups, downs = (tvm_space.tilings([], problem, usual, target) for problem in products)
-    for up, down in list(zip(ups, downs, strict=False))[1 : 1 + case.tilings]:
-        name = f"{down.rows}x{down.cols}x{down.depth}-stages{down.stages}-group{down.group}-"
-        name += "pingpong" if down.pingpong else f"stagger{down.stagger}"
-        yield name, "auto", usual.with_tilings(dict(zip(GROUPED_KINDS, (up, down), strict=True)))
+    for pair in list(zip(ups, downs, strict=False))[seen : seen + case.tilings]:
+        name = "+".join(dict.fromkeys(map(_described, pair)))
+        yield name, "auto", usual.with_tilings(dict(zip(GROUPED_KINDS, pair, strict=True)))
+
+
+def _described(one: TvmTiling) -> str:
+    turns = "pingpong" if one.pingpong else f"stagger{one.stagger}"
+    return f"{one.rows}x{one.cols}x{one.depth}-warps{one.warps}-stages{one.stages}-group{one.group}-{turns}"
 
 
 def laid_out(tensors: dict[str, torch.Tensor], transposed: bool) -> dict[str, torch.Tensor]:
@@ -144,9 +156,10 @@ def compared(folder: Path, device: str) -> Comparison:
 
 def measure(folder: Path, device: str) -> dict[str, Any]:
     baseline, side = _baseline(folder.with_name(BASELINE), device), _Side(folder, device)
-    first, error = side.out.clone(), max(distance(side.out, baseline.out.float()))
+    first, errors = side.out.clone(), distance(side.out, baseline.out.float())
+    allowed = tolerances(called_graph(side.op, "forward", side.tensors), first.dtype)
     # The first of TVM's bundles meets the reference itself, and so does any that may have broken a tie another way.
-    if folder.name.startswith("01") or not error <= TOLERANCE[first.dtype]:
+    if folder.name.startswith("01") or not all(map(operator.le, errors, allowed)):
         found = compare(side.op, side.tensors, first)
         if not found.passed:
             raise TargetError(f"wrong: {found}")
@@ -162,7 +175,7 @@ def measure(folder: Path, device: str) -> dict[str, Any]:
     if not torch.equal(first, side.out):
         raise TargetError("wrong: two runs differ")
     model = "simulation" if side.simulate else torch.cuda.get_device_name()
-    return {"device": model, "from_triton": error, "microseconds_and_tritons": times}
+    return {"device": model, "from_triton": max(errors), "microseconds_and_tritons": times}
 
 
 def run(folder: Path, out: Path, budget: float, device: str) -> int:
@@ -196,10 +209,12 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("out", type=Path, nargs="?", default=Path("backends.jsonl"))
     parser.add_argument("--budget", type=float, default=60, help="seconds, after which no further bundle starts")
+    parser.add_argument("--only", default="", help="build only the layers whose name and token count hold this text")
     parser.add_argument("--toy", action="store_true", help="rehearse on one small layer, in simulation")
     options = parser.parse_args()
     if options.command == "build":
-        build(options.folder, [TOY] if options.toy else CASES)
+        cases = [case for case in CASES if options.only in f"{case.name}-{case.tokens}"]
+        build(options.folder, [TOY] if options.toy else cases)
         return 0
     return run(options.folder, options.out, options.budget, "cpu" if options.toy else "cuda:0")
 

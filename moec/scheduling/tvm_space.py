@@ -17,7 +17,7 @@ from moec.scheduling import gpu_space
 _SCATTER_POINTS = 2048  # for each warp
 
 
-def triton_only(problems: Sequence[Problem], target: Target, training: bool = False) -> str:
+def triton_only(problems: Sequence[Problem], target: Target, training: bool = False, sorts: bool = True) -> str:
     """What makes a program one that TVM does not build, if anything does."""
     if target.matrix != "wgmma":
         return target.name
@@ -25,7 +25,7 @@ def triton_only(problems: Sequence[Problem], target: Target, training: bool = Fa
         return "training"
     if any(one.weights != "model" and not one.fp8_depth for problem in problems for one in problem.products):
         return "weight-only formats"
-    if any(problem.quantises_input for problem in problems):
+    if any(problem.quantises_input or (problem.packed and not sorts) for problem in problems):
         return "FP8 decode"
     return "fp32" if all(problem.dtype.size != 2 for problem in problems) else ""
 
@@ -45,7 +45,7 @@ def for_backend(schedule: Schedule, backend: str, why_not: str) -> tuple[Schedul
 def retiled(schedule: Schedule, problems: Sequence[Problem], target: Target, tokens: int) -> Schedule:
     """A schedule that was chosen for Triton, with tilings that suit TVM."""
     best = {}
-    for problem in () if triton_only(problems, target) else problems:
+    for problem in () if triton_only(problems, target, sorts=schedule.sorts) else problems:
         current = schedule.tiling(problem)
         if problem.kind in (Kind.router, Kind.scatter, Kind.gemm, *GROUPED_KINDS) and current.backend != "tvm":
             ranked = [current, *gpu_space.tilings(problem, schedule, target, tokens)]
@@ -76,6 +76,8 @@ def candidates(
 ) -> list[Tiling]:
     """What the tuner tries, given Triton's ranking. Only a problem that `leads` a launch chooses its back end."""
     if backend == "triton" or target.matrix != "wgmma" or (backend == "auto" and not (leads and can_build())):
+        return ranked
+    if problem.packed and triton_only([problem], target, sorts=schedule.sorts):
         return ranked
     own = tilings(ranked, problem, schedule, target)
     return list(own) if backend == "tvm" else [one for one in chain(*zip_longest(ranked, own)) if one]
