@@ -25,7 +25,6 @@ from typing import Any
 import torch
 
 import moec
-from moec.backends.cuda.program import GpuProgram
 from moec.bundles import bundle
 from moec.errors import TargetError
 from moec.ir.dtype import DType
@@ -136,8 +135,7 @@ class _Side:
     def runner(self, name: str) -> Any:
         """One kernel, or the whole "layer"."""
         part = slice(None) if name == "layer" else slice(self.names.index(name), self.names.index(name) + 1)
-        program = GpuProgram(self.program.buffers, self.program.steps[part], self.program.binaries[part])
-        run = program.runner(self.tokens, self.device, self.simulate)[0]
+        run = self.program.runner(self.tokens, self.device, self.simulate, part)[0]
         return lambda _: run(self.slots)
 
 

@@ -70,12 +70,15 @@ class GpuProgram:
         }
         return regions, margin + scratch_bytes
 
-    def runner(self, tokens: int, device: torch.device, simulate: bool) -> tuple[Runner, int]:
+    def runner(
+        self, tokens: int, device: torch.device, simulate: bool, part: slice = slice(None)
+    ) -> tuple[Runner, int]:
+        """`part` picks some of the launches, whose buffers stay where the whole program has them."""
         launches, scratch_bytes = self.launches(tokens)
         if simulate:
-            return _simulated(launches), scratch_bytes
+            return _simulated(launches[part]), scratch_bytes
         binaries = [vetted(step.source, binary) for step, binary in zip(self.steps, self.binaries, strict=True)]
-        return _launched(launches, binaries, device), scratch_bytes
+        return _launched(launches[part], binaries[part], device), scratch_bytes
 
 
 def _launched(launches: list[Launch], binaries: Sequence[Binary], device: torch.device) -> Runner:
