@@ -119,6 +119,8 @@ RECORDERS = {
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_gradients_flow_through_a_program_that_was_recorded_without_them(simulated, recorder):
+    if recorder == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch no longer has jit.trace")
     layer, x = simulated.module(SMALL, torch.float32).eval().requires_grad_(False), torch.randn(3, SMALL.hidden)
     program = RECORDERS[recorder](layer, x)
     assert torch.equal(program(x), layer(x))

@@ -18,8 +18,9 @@ from moec.scheduling.buckets import MAX_TOKENS, bucket
 from moec.scheduling.model import model_of
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-# Builds are slow, so by default a few sweeps take a sample. With this set they take everything, in about an hour.
+# Builds are slow, so by default a few sweeps take a sample. With this set they take everything, in hours.
 EVERYTHING = bool(os.environ.get("MOEC_TEST_ALL"))
+slow = pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")
 
 # Most tests use this layer, so that they share kernels.
 SMALL = moec.LayerSpec(hidden=64, intermediate=32, experts=6, top_k=2)

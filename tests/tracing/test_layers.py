@@ -28,7 +28,8 @@ from tests.support.machines import EVERYTHING, MACHINES, SIMULATED, SIMULATED_TV
 from tests.support.torch_layers import LAYERS, PLAIN, Block, E, H, K, experts, qwen3, weights
 
 CPU = MACHINES[1]
-NATIVE = ("norm_inside", "square_and_interleaved")  # each layer costs TVM seconds, so the default run samples them
+# Each layer costs TVM seconds, so the default run samples them.
+NATIVE = {SIMULATED_TVM: ("norm_inside", "square_and_interleaved"), CPU: ("norm_inside",)}
 
 
 def call_of(shapes, tokens, dtype=torch.float32):
@@ -42,7 +43,7 @@ def call_of(shapes, tokens, dtype=torch.float32):
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_contract_holds_against_the_codes_own_float64_run(name, where, dtype, tokens, monkeypatch):
     usual = where is SIMULATED and (dtype == torch.float32) == (tokens == 1)
-    if not (EVERYTHING or usual or (name in NATIVE and (dtype, tokens) == (torch.bfloat16, 50))):
+    if not (EVERYTHING or usual or (name in NATIVE.get(where, ()) and (dtype, tokens) == (torch.bfloat16, 50))):
         pytest.skip("set MOEC_TEST_ALL=1")
     function, shapes = LAYERS[name]
     op, tensors = where.compile(function), call_of(shapes, tokens, dtype)

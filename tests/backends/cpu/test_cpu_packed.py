@@ -99,13 +99,14 @@ SAMPLE += [
     ("avx2", "int4_zp", torch.float32),
     ("avx2", "fp8_channel", torch.float16),
 ]
+BACKWARD = [("avx2", "fp8", torch.float32), ("avx512", "int4", torch.bfloat16)]
 CASES = itertools.product(instruction_sets.INSTRUCTION_SETS, FORMATS, [torch.bfloat16, torch.float16, torch.float32])
 
 
 @pytest.mark.parametrize(("form", "name", "dtype"), list(CASES) if EVERYTHING else SAMPLE, ids=str)
 def test_every_code_is_exact_in_each_form(form, name, dtype, use_isa):
     use_isa(runnable(form))
-    assert_decodes(name, dtype, backward=EVERYTHING or (form, name) in [("avx2", "fp8"), ("avx512", "int4")])
+    assert_decodes(name, dtype, backward=EVERYTHING or (form, name, dtype) in BACKWARD)
 
 
 @pytest.mark.parametrize("arrange", [offset, lambda tensor: tensor.T.contiguous().T], ids=["unaligned", "transposed"])

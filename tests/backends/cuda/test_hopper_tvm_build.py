@@ -106,6 +106,10 @@ def test_descriptors_and_swizzles_are_tritons_for_the_same_tiles(depth, transpos
     ptx = triton_build.lower(theirs)[2]
     # Triton adds each descriptor's fields and offset to the tile's address as one constant.
     constants = re.findall(r"(?:or\.b64|add\.s64)\s.*, (-?\d{19});", ptx)
+    # From 3.9 on, it adds the two halves apart.
+    lower = dict(re.findall(r"(?:or\.b32|add\.s32)\s+(%r\d+), %r\d+, (\d+);", ptx))
+    halves = re.findall(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);\s+or\.b64\s+%rd\d+, \1, (-?\d{19});", ptx)
+    constants += [int(upper) + int(lower.get(register, 0)) for _, register, upper in halves]
     found = re.findall(r"descriptor<(\d+), (\d+), (\d)>\(\w+, (\d+)\)", ours.text)
     words = set()
     for leading, stride, swizzle, at in (map(int, fields) for fields in found):

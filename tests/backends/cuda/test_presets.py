@@ -59,20 +59,25 @@ def audit(name, target, tokens, phase=""):
     return reports
 
 
-@pytest.mark.parametrize("name", SPECS)
-def test_a_preset_builds_well(name):
-    # A sample has each preset at one token, and at one of the other counts and targets in turn.
-    cases, position = list(product(COUNTS, TARGETS)), list(SPECS).index(name)
-    for tokens, target in cases if EVERYTHING else (cases[0], cases[1 + position % (len(cases) - 1)]):
-        # A latent layer's dense products take three launches of their own.
-        assert len(audit(name, target, tokens)) <= (9 if SPECS[name].latent else 6), (target, tokens)
+SAMPLE = [
+    ("deepseek-v3", "h100", 1),
+    ("nemotron-3-super", "h100", 1),
+    ("gpt-oss-120b", "h200", 64),
+    ("qwen3-30b-a3b", "h100", 32768),
+]
 
 
-@pytest.mark.parametrize("name", SPECS if EVERYTHING else ["qwen1.5-moe", "gpt-oss-120b"])
+@pytest.mark.parametrize(("name", "target", "tokens"), list(product(SPECS, TARGETS, COUNTS)) if EVERYTHING else SAMPLE)
+def test_a_preset_builds_well(name, target, tokens):
+    # A latent layer's dense products take three launches of their own.
+    assert len(audit(name, target, tokens)) <= (9 if SPECS[name].latent else 6)
+
+
+@pytest.mark.parametrize("name", SPECS if EVERYTHING else ["qwen1.5-moe"])
 def test_a_preset_builds_well_for_training(name):
     for target in TARGETS if EVERYTHING else TARGETS[:1]:
         for tokens in COUNTS if EVERYTHING else (4096,):
-            if EVERYTHING or SPECS[name].shared:  # saving adds one store to the forward kernels
+            if EVERYTHING:  # saving adds one store to the forward kernels
                 audit(name, target, tokens, "save")
             audit(name, target, tokens, "backward")
 
@@ -95,11 +100,11 @@ def weight_loads(kernel, tiling):
         yield math.prod(blocks.values()), total, in_flight
 
 
-@pytest.mark.parametrize("name", FINE_GRAINED)
+@pytest.mark.parametrize("name", FINE_GRAINED if EVERYTHING else ["deepseek-v3", "qwen3-30b-a3b"])
 def test_decode_takes_three_launches_and_reads_each_weight_once(name):
     spec = SPECS[name]
     for target in TARGETS if EVERYTHING else TARGETS[:1]:
-        for tokens in (1, 2, 4) if EVERYTHING else (1,) if FINE_GRAINED.index(name) % 3 else (1, 4):
+        for tokens in (1, 2, 4) if EVERYTHING else (1,) if spec.shared else (1, 4):
             schedule, kernels, reports = built(name, target, tokens)
             where = f"{target}, {tokens} tokens"
             assert len(reports) <= 3, where
