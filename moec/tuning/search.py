@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import torch
 
-from moec.ir.problem import ROUTING_KINDS, Kind
+from moec.backends.cuda.tvm.build import can_build
+from moec.ir.problem import GROUPED_KINDS, ROUTING_KINDS, Kind
 from moec.ir.schedule import Schedule, Tiling, kind_of
 from moec.runtime.definition import decode
 from moec.scheduling import gpu_space, tvm_space
@@ -76,11 +77,17 @@ class Search:
             schedules += self.model.outlines(self.work, self.setting.target, self.setting.tokens)
         if self.backend == "tvm":
             schedules = list(map(self._retiled, schedules))
+        elif self.backend == "auto" and not self.tried and can_build():
+            schedules[2:2] = [self._products_through_tvm(one) for one in schedules if one.family == "tile"][:1]
         self._outlines = [self._submit(one) for n, one in enumerate(schedules) if one not in schedules[:n]]
 
     def _retiled(self, schedule: Schedule) -> Schedule:
         job = self.work.problems(schedule.sorts), self.setting.target, self.setting.tokens
         return tvm_space.retiled(complete(schedule, *job), *job)
+
+    def _products_through_tvm(self, schedule: Schedule) -> Schedule:
+        large = {key: one for key, one in self._retiled(schedule).tilings.items() if kind_of(key) in GROUPED_KINDS}
+        return schedule.with_tilings(large)
 
     def run(self, seconds: float) -> None:
         """Search for `seconds` from the first candidate's run, so that start-up cannot use the time up."""
@@ -109,11 +116,12 @@ class Search:
     def _cross(self, entrants: list[Entrant]) -> None:
         """Outlines vary one thing at a time, so give the winner's experts the best routing that the others showed."""
         first, winner = entrants[0][0].schedule, self.best[0].schedule
-        if not (first.sorts and winner.sorts) or _row_tiles(winner) == _row_tiles(first):
+        if _experts(winner) == _experts(first):
             return
-        alike = [entrant for entrant in entrants if _row_tiles(entrant[0].schedule) == _row_tiles(first)]
+        alike = [entrant for entrant in entrants if _experts(entrant[0].schedule) == _experts(first)]
         routed = min(alike, key=lambda entrant: entrant[1])[0].schedule
-        self._challenge(winner.with_routing_of(routed))
+        both_sort = first.sorts and winner.sorts
+        self._challenge(winner.with_routing_of(routed) if both_sort else replace(winner, dependent=routed.dependent))
 
     def _tune_problems(self, base: Candidate) -> None:
         # Each candidate differs from one fixed base in one problem, so it can be built before earlier ones are judged.
@@ -243,5 +251,6 @@ class Search:
             rivals, rounds = rivals[: -(-len(rivals) // 2)], min(2 * rounds, _FINAL_ROUNDS)
 
 
-def _row_tiles(schedule: Schedule) -> tuple[str, int]:
-    return schedule.family, schedule.height
+def _experts(schedule: Schedule) -> tuple[str, int, set[Tiling]]:
+    large = {tiling for key, tiling in schedule.tilings.items() if kind_of(key) in GROUPED_KINDS}
+    return schedule.family, schedule.height, large

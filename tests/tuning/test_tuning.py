@@ -275,3 +275,22 @@ def test_no_count_in_a_warmed_range_compiles(machine, monkeypatch, as_module):
         for tokens in range(1, 5):
             x = torch.randn(1, tokens, SMALL.hidden, dtype=torch.bfloat16, device=machine.device)
             assert (layer(x) if as_module else layer.op(x, **weights)).isfinite().all()
+
+
+def test_dependent_launch_and_tvms_products_are_raced_first_and_together(monkeypatch):
+    pytest.importorskip("tvm")
+
+    def seconds(candidate):
+        schedule = candidate.schedule
+        return 4.0 - schedule.dependent - 2 * (schedule.of_kind("grouped_gemm").backend == "tvm")
+
+    def call(self, job, *args, timeout):
+        if job is candidates.build:
+            return candidates.Candidate(args[0], (), (), b"")
+        if job is search.measure.race:
+            return [seconds(one) for one, _ in args[1]]
+        return seconds(args[1]) if job is search.measure.admit else None
+
+    monkeypatch.setattr(worker.Worker, "call", call)
+    (found,) = moec.tune(moec.compile(moec.LayerSpec(2048, 768, 128, 8), simulate=True), 4096, budget=600)
+    assert found.record.seconds == 1.0
