@@ -52,7 +52,7 @@ class _Weights:
     def of(job: Job) -> _Weights:
         problem = job.problem
         sizes, fp8 = [one.weight_bytes(problem.dtype) for one in problem.products], bool(problem.products[0].fp8_depth)
-        streamed, decoded = (2, 0) if sizes[0] >= 2 else (3.5, 4.5 * (not fp8)) if sizes[0] >= 1 else (3.5, 6.5)
+        streamed, decoded = (2, 0) if sizes[0] >= 2 else (2, 4.5 * (not fp8)) if sizes[0] >= 1 else (3.5, 6.5)
         found = _Weights(sizes[0], max(sizes), streamed, decoded, fp8, fp8 and problem.quantises_input)
         if not pairs_codes(job):
             return found
@@ -301,7 +301,7 @@ def _streamed(
     if tiling.swap:
         return _batched(job, tiling, blocks, steps, loaded, start, traffic, kind)
     size = 9 if kind.quantizes else size  # an input that is quantised as it is read comes twice, in fp32
-    step, sums = loaded * kind.largest + inputs * size, held / (2 if kind.largest < 1 else 1)
+    step, sums = loaded * kind.largest + inputs * size, held / (2 if kind.largest < 1 else 8 if kind.largest < 2 else 1)
     registers = 32 + (sums * (steps > 1) + step * tiling.unroll / 4 + held / 4) / threads
     resident = _resident(job, tiling, registers, step * (tiling.stages - 1))
     trips = ceil(steps / max(tiling.unroll, tiling.stages - 1))

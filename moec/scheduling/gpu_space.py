@@ -298,10 +298,11 @@ def _streamed(job: Job) -> Tilings:
     slots = power_of_two(job.routing.top_k) if problem.kind == Kind.grouped_gemm else 1
     across, group = job.main.accumulators * rows * slots, power_of_two(job.slots) if job.tokens > 1 else 1
     # Eight 4-bit codes share one running sum, and a thread needs 32 of them for a whole vector load.
-    words = max(one.weight_bytes(problem.dtype) for one in problem.products) < 1
+    widest = max(one.weight_bytes(problem.dtype) for one in problem.products)
+    words, runs = widest < 1, widest < 2  # and 16 FP8 ones share one too
     for cols, depth, warps in product(_sizes(1, 32, width), _sizes(32, 8192, reach), (2, 4, 8)):
         elements, steps = across * cols * depth // (32 * warps), -(-reach // depth)
-        least, most = 16 * (4 if words else 2 if problem.packed else 1), _STEP_ELEMENTS * (1 + (steps == 1 or words))
+        least, most = 16 * (4 if words else 2 if problem.packed else 1), _STEP_ELEMENTS * (1 + (steps == 1 or runs))
         fits = least <= elements <= most and depth >= min(reach, 128) * problem.packed
         if not fits and (cols, depth) != (1, 32):
             continue

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from moec.ir.expr import ZERO, Const, Expr, Var, is_call, rewrite, terms, walk
 from moec.ir.kernel import Load, Program
-from moec.ir.tile import Join, Lane, Repeat, TileKernel, lanes, map_program
+from moec.ir.tile import Join, Lane, Repeat, Split, TileKernel, lanes, map_program
 from moec.passes.tile.alignment import alignment
 
 
@@ -34,7 +34,9 @@ def shifts(lane: Lane, *exprs: Expr) -> set[int]:
     """By how much the expressions shift the lane where they use it; 0 stands for any other use."""
     found = {0} if lane in exprs else set()
     for node in walk(*exprs):
-        if lane in node.args or (isinstance(node, Repeat | Join) and node.into is lane):
+        if isinstance(node, Split) and lane in node.into:
+            found.add(0)
+        elif lane in node.args or (isinstance(node, Repeat | Join) and node.into is lane):
             amount = node.args[-1]
             found.add(int(amount.value) if is_call(node, "rshift") and isinstance(amount, Const) else 0)
     return found

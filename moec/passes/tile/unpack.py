@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import math
 
-from moec.ir.dtype import F16, F32
+from moec.ir.dtype import F8, F16, F32
 from moec.ir.expr import Call, Const, Expr, cast, const, is_call, rewrite, substitute, terms, walk
-from moec.ir.kernel import Program
-from moec.ir.tile import Dot, Fold, Join, Lane, LaneReduce, TileKernel, map_program
+from moec.ir.kernel import Load, Program
+from moec.ir.tile import Dot, Fold, Join, Lane, LaneReduce, Split, TileKernel, map_program
 from moec.passes.tile.match_dots import reads_codes
+
+_FP8_RUN = 16
 
 
 def unpack_words(program: Program[TileKernel]) -> Program[TileKernel]:
@@ -84,17 +86,30 @@ def _operand(operand: Expr) -> tuple[Expr, Expr]:
     return Join(words.words, words.lane, words.planes(cast(math.prod(codes) * scale, operand.dtype))), outer  # type: ignore[operator]
 
 
+def _run(term: Expr, lane: Lane) -> _Words | None:
+    """FP8 weights that lie along the lane, in the runs that a thread loads at once."""
+    loads = [factor.args[0] for factor in terms(term, "mul") if is_call(factor, "cast")]
+    weights = [load for load in loads if isinstance(load, Load) and load.dtype == F8 and load.buffer.kind == "input"]
+    along = any(lane in terms(load.index[-1]) and load.buffer.strides[-1] == 1 for load in weights)
+    return _Words(lane, _FP8_RUN) if along and lane.size > _FP8_RUN else None
+
+
 def _streamed(total: LaneReduce) -> Expr | None:
-    """A sum on the ordinary units: each thread adds up a word's products, and then scales them once."""
+    """A sum on the ordinary units: each thread adds up the products of a word or a run, and then scales them once."""
     fold = total.args[0] if isinstance(total.args[0], Fold) else None
     term = total.args[0] if fold is None else fold.args[0]
-    if (words := _Words.of(term)) is None or words.lane is not total.var:
+    if (words := _Words.of(term) or _run(term, total.var)) is None or words.lane is not total.var:
         return None
     position = Lane(f"{words.lane.name}_position", words.lane.dtype, words.count, words.lane.rank + 1)
     factors, outer, inner = _gains(terms(term, "mul"))
     codes = [Join(None, position, words.planes(factor)) for factor in factors if _Words.of(factor)]
-    others = [words.at(factor, position) for factor in factors if not _Words.of(factor)]
-    inputs = math.prod((factor for factor in others if position in factor.free), start=outer)
-    scale = math.prod((factor for factor in others if position not in factor.free), start=inner)
-    term = LaneReduce("add", position, (math.prod(codes, start=inputs),)) * scale
+    others = [(factor, words.at(factor, position)) for factor in factors if not _Words.of(factor)]
+    scale = math.prod((split for _, split in others if position not in split.free), start=inner)
+    varying = [(whole, split) for whole, split in others if position in split.free]
+    if codes:
+        inputs = math.prod((split for _, split in varying), start=outer)
+        term = LaneReduce("add", position, (math.prod(codes, start=inputs),)) * scale
+    else:  # loads keep their lane whole, so that neighbouring threads take neighbouring runs
+        products = math.prod((whole for whole, _ in varying), start=outer)
+        term = LaneReduce("add", position, (Split(words.lane, (words.words, position), (products,)),)) * scale
     return LaneReduce("add", words.words, (term if fold is None else fold.with_args((term, *fold.args[1:])),))

@@ -29,7 +29,7 @@ from moec.ir.expr import (
     walk,
 )
 from moec.ir.kernel import Buffer, Load, Program
-from moec.ir.tile import Dot, Fold, InRange, Lane, Part, Repeat, TileKernel, lanes, map_program
+from moec.ir.tile import Dot, Fold, InRange, Join, Lane, Part, Repeat, TileKernel, lanes, map_program
 from moec.passes.tile.alignment import alignment
 
 _WORD = 4  # bytes
@@ -55,6 +55,8 @@ def _loop(fold: Expr) -> Expr | None:
         return None
     weights = [node.args[0] for node in walk(fold) if isinstance(node, Dot)]
     paired = [weight for weight in weights if any(isinstance(arg, Ptx) for arg in weight.args)]
+    if fold.stages > 1 and not weights and any(isinstance(node, Join) for node in walk(fold)):
+        paired = [node for node in walk(fold) if isinstance(node, Repeat)]  # 4-bit codes on the ordinary units
     loads = [node for node in walk(*paired) if isinstance(node, Load) and fold.var in node.free]
     steps = {fold.var: fold.step} if fold.args[1] is ZERO else {}
     return rewrite(fold, {load: _from_words(load, fold.var, steps) for load in loads}.get)
