@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
+from moec.ir.formats import FORMATS
 from moec.ir.problem import GROUPED_KINDS, SORT_KINDS, Kind, Problem, Product
 from moec.ir.schedule import TritonTiling, power_of_two
 from moec.passes.tile.batch_dots import run_length
@@ -54,9 +55,12 @@ class _Weights:
         sizes, fp8 = [one.weight_bytes(problem.dtype) for one in problem.products], bool(problem.products[0].fp8_depth)
         streamed, decoded = (2, 0) if sizes[0] >= 2 else (2, 4.5 * (not fp8)) if sizes[0] >= 1 else (3.5, 6.5)
         found = _Weights(sizes[0], max(sizes), streamed, decoded, fp8, fp8 and problem.quantises_input)
-        if not pairs_codes(job):
+        form = FORMATS.get(job.main.weights)
+        floats = form is not None and form.value is FORMATS["mxfp4"].value  # these codes take more to decode
+        found = replace(found, streamed=streamed + 1.1 * floats)
+        if form is None or not pairs_codes(job):
             return found
-        return replace(found, decoded=2.4 if job.main.weights.startswith("int4") else 3.8, paired=True, each_step=150)
+        return replace(found, decoded=3.6 if floats else 2.8 if form.zero_points else 2.0, paired=True, each_step=140)
 
 
 def pairs_codes(job: Job) -> bool:
@@ -304,7 +308,8 @@ def _streamed(
     step, sums = loaded * kind.largest + inputs * size, held / (2 if kind.largest < 1 else 8 if kind.largest < 2 else 1)
     registers = 32 + (sums * (steps > 1) + step * tiling.unroll / 4 + held / 4) / threads
     resident = _resident(job, tiling, registers, step * (tiling.stages - 1))
-    trips = ceil(steps / max(tiling.unroll, tiling.stages - 1))
+    # 4-bit codes get their scales through shared memory, and no load is moved ahead of the barriers that this takes.
+    trips = ceil(steps / max(tiling.unroll if kind.size >= 1 else 1, tiling.stages - 1))
     latency = start + trips * constants.memory_trip + 2 * constants.cache_trip
     each = kind.streamed + constants.loop_instructions
     each += constants.slot_instructions * (job.problem.kind == Kind.grouped_gemm and tiling.stages == 1)
