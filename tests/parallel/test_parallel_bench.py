@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from moec.cli import main
 from moec.parallel.exchange import ExactExchange
-from tests.support.machines import EVERYTHING, HAS_HOPPER, SMALL
+from tests.support.machines import HAS_HOPPER, SMALL, slow
 
 
 def _bench(*arguments, broken=False):
@@ -79,7 +79,7 @@ def _rehearse():
     nccl.check(torch.device("cpu"), toy=True)
 
 
-@pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")
+@slow
 def test_the_nccl_check_in_rehearsal(ranks):
     ranks.run(2, _rehearse)
 
@@ -89,7 +89,7 @@ def test_nccl_and_graph_capture_on_one_gpu():
     subprocess.run([sys.executable, "-m", "bench.nccl"], check=True, timeout=300)
 
 
-@pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")
+@slow
 def test_under_torchrun_itself(spec):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

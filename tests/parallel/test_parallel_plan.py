@@ -29,7 +29,7 @@ from moec.runtime.entry import full_backward
 from moec.runtime.layout import usual_layouts
 from moec.spec import PRESETS
 from tests.support import SUPPORT
-from tests.support.machines import EVERYTHING, SMALL
+from tests.support.machines import EVERYTHING, SMALL, slow
 
 SHARDED = to_text(shard(Definition(SMALL).graph(), 4))
 
@@ -161,7 +161,7 @@ def test_a_plan_from_half_of_a_text_balances_granite_on_the_other_half():
     assert len(layers) == 24 and planned <= 1.15 < 1.5 < unplanned
 
 
-@pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")
+@slow
 def test_and_on_routing_that_is_recorded_afresh():
     assert statistics.median(granite.report(granite.record(), 8, 8)["Planned, 8 spare slots"]) <= 1.15
 

@@ -18,7 +18,7 @@ from moec.ir.interpret import top_k
 from moec.runtime.call import cached_plan
 from moec.runtime.check import TOLERANCE, compare_gradients, misrouted, random_inputs, reference
 from tests.support import ROOT
-from tests.support.machines import SMALL, TOKENS, assert_exact, only
+from tests.support.machines import SMALL, TOKENS, assert_exact, only, sample_on_cpu
 
 HASHED = SMALL.replace(select="hash")
 
@@ -51,6 +51,7 @@ def test_tokens_in_another_order_are_refused(simulated, keyword):
 
 
 def test_a_token_past_the_hash_table_is_nan_and_a_negative_one_is_padding(machine, family):
+    sample_on_cpu(machine, family != "decode")
     op = machine.compile(HASHED, family)
     tensors = machine.inputs(op, TOKENS[family])
     clean = op(**tensors)

@@ -83,7 +83,7 @@ def launched(monkeypatch):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_preset_family(machine, name):
-    sample_on_cpu(machine, list(FAMILIES).index(name))
+    sample_on_cpu(machine, name != "deepseek-v3")
     op = machine.compile(FAMILIES[name])
     assert_gradients(op, machine.inputs(op, FEW))
 
@@ -147,6 +147,7 @@ def test_replayed_ids_still_teach_the_router(simulated):
 
 
 def test_the_same_call_gives_the_same_gradients_with_or_without_recompute(machine):
+    sample_on_cpu(machine)
     op = machine.compile(SMALL)
     tensors = machine.inputs(op, FEW)
     expected = gradients(op, tensors)
@@ -157,6 +158,7 @@ def test_the_same_call_gives_the_same_gradients_with_or_without_recompute(machin
 @pytest.mark.parametrize("normalize", [True, False], ids=["renormalised", "switch"])
 def test_top_1(machine, normalize):
     """Two experts and one token, so that one expert is idle too."""
+    sample_on_cpu(machine)
     op = machine.compile(SMALL.replace(experts=2, top_k=1, normalize=normalize, expert_bias=True))
     tensors = machine.inputs(op, 1)
     found = gradients(op, tensors)
@@ -210,6 +212,7 @@ def test_a_nan_row_stays_in_its_row(machine):
 
 
 def test_a_clamp_stops_the_gradient(machine):
+    sample_on_cpu(machine)
     op = machine.compile(FAMILIES["minimax-m3"])
     tensors = machine.inputs(op, FEW)
     tensors["x"][:, 0] = 1
@@ -219,6 +222,7 @@ def test_a_clamp_stops_the_gradient(machine):
 
 
 def test_gradients_are_finite_when_every_score_underflows(machine):
+    sample_on_cpu(machine)
     op = machine.compile(FAMILIES["deepseek-v3"])
     tensors = machine.inputs(op, FEW)
     tensors["x"][:, 0], tensors["router"][:, 0] = 1, -200

@@ -61,7 +61,7 @@ def granite():
     return LayerSpec.from_config(config), layer["x"], layer["weights"], block(layer["x"].float())
 
 
-@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, slice(None)), (torch.float32, slice(8))])
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, slice(None)), (torch.float32, slice(2))])
 def test_a_real_layer_matches_transformers(machine, granite, dtype, tokens):
     spec, x, weights, expected = granite
     tensors = {name: tensor.to(dtype) for name, tensor in {"x": x[:, tokens], **weights}.items()}

@@ -19,9 +19,7 @@ from moec.backends.cache import cache_dir
 from moec.cli import main
 from moec.scheduling.store import user_folder
 from tests.support import ROOT
-from tests.support.machines import EVERYTHING, SMALL
-
-slow = pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")
+from tests.support.machines import SMALL, slow
 
 # Starts a command with the default handler, which a background job lacks.
 COMMAND = "import signal, sys, moec.cli; signal.signal(2, signal.default_int_handler); sys.exit(moec.cli.main())"

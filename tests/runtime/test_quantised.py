@@ -16,7 +16,7 @@ from moec.runtime.check import TOLERANCE, compare, compare_gradients, distance, 
 from moec.runtime.definition import Definition
 from moec.runtime.entry import full_backward
 from moec.runtime.layout import usual_layouts
-from tests.support.machines import EVERYTHING, GPU, SIMULATED, TOKENS, assert_exact, offset
+from tests.support.machines import EVERYTHING, GPU, SIMULATED, TOKENS, assert_exact, offset, slow
 
 # 128 divides none of these sizes.
 LAYER = moec.LayerSpec(hidden=288, intermediate=160, experts=3, top_k=2, shared=96)
@@ -229,13 +229,13 @@ def test_each_four_bit_format_compiles_cleanly(weights, tokens):
         assert facts["matrix_instructions"] and facts["tma_loads"]
 
 
-@pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")
+@slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_formats_train_without_spills(name):
     assert not [kernel for kernel, facts in audited(name, 4096, backward=True).items() if facts["spills"]]
 
 
-@pytest.mark.skipif(not EVERYTHING, reason="set MOEC_TEST_ALL=1")
+@slow
 @pytest.mark.parametrize("weights", ["fp8_tensor", "nvfp4", "int4_128_zp"])
 def test_a_third_tensor_or_a_single_scale_trains_without_spills(weights):
     assert not any(facts["spills"] for facts in audited("qwen3-30b", 4096, backward=True, weights=weights).values())

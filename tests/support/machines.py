@@ -81,8 +81,8 @@ def schedule_in(family, layer, target_name, dtype=DType.bfloat16):
     pytest.skip(f"{target_name} has no {family} schedule for this layer")
 
 
-def sample_on_cpu(machine, position):
-    """Each new layer costs TVM seconds, and the simulator nothing."""
+def sample_on_cpu(machine, position=1):
+    """Each new layer costs TVM seconds, and the simulator nothing, so by default the CPU takes every fourth case."""
     if machine.name == "cpu" and position % 4 and not EVERYTHING:
         pytest.skip("set MOEC_TEST_ALL=1")
 

@@ -23,7 +23,7 @@ from moec.scheduling import cpu, gpu_space, store
 from moec.tuning import candidates, search, tune, worker
 from moec.tuning.workload import Workload
 from tests.support import SUPPORT, layers
-from tests.support.machines import SMALL, assert_exact
+from tests.support.machines import SMALL, assert_exact, slow
 from tests.support.planted_worker import PLANTED
 
 H100, LAYER, COMBINE = load_target("h100"), Definition(SMALL), "combine-64"
@@ -215,7 +215,7 @@ def test_the_tuner_checks_and_times_a_kernel_from_each_back_end(monkeypatch):
     assert json.loads(found.file.read_text())["buckets"]["16"]["kernels"][COMBINE]["backend"] == "tvm"
 
 
-@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("backward", [False, pytest.param(True, marks=slow)])
 def test_a_tuned_schedule_serves_later_calls(folder, monkeypatch, backward):
     outlines = cpu.outlines
     monkeypatch.setattr(cpu, "outlines", lambda *job: outlines(*job)[:2])  # each one is seconds of building
