@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from moec.ir import exchange
 from moec.ir import graph as g
 from moec.ir.dtype import F32, I32, U8
 from moec.ir.expr import Call, Const, Expr, Var, walk
-from moec.ir.formats import FORMATS, activation_code, activation_scale
+from moec.ir.formats import FORMATS, USUAL_ZERO, Format, activation_code, activation_scale
 
 _SCALAR: dict[str, Callable[..., Tensor]] = {
     **{
@@ -192,14 +194,33 @@ def dequantize(name: str, weight: Tensor, *parts: Tensor) -> Tensor:
     """Packed matrices [..., out, in] in fp32, from their codes, their scales, and any further part of the format."""
     form = FORMATS[name]
     rows, columns = weight.shape[-2], weight.shape[-1] * form.per_byte
-    positions = torch.arange(form.per_byte, dtype=torch.int32, device=weight.device)
-    values = {Var("word", form.dtype): weight[..., None], Var("position", I32): positions}
+    table = torch.tensor(code_values(form), dtype=torch.float32, device=weight.device)
+    code = Var("code", F32)
+    values = {code: table[weight.view(torch.uint8).int()]}
     for part, stored in zip(form.parts, parts, strict=True):
         (height, width), dtype = part.block_of(rows, columns), U8 if part.dtype == U8 else F32
         stored = stored.to(dtype.to_torch()).repeat_interleave(height, -2)[..., :rows, :]
         stored = stored.repeat_interleave(width // form.per_byte, -1)[..., : weight.shape[-1]]
         values[Var(part.suffix[1:], dtype)] = stored[..., None]
-    return scalar(form.decode(*values), values, None).flatten(-2)
+    looked_up = replace(form, value=lambda code, _, *zero: code + (USUAL_ZERO - zero[0]) if zero else code)
+    return scalar(looked_up.decode(code, *values), values, None).flatten(-2)
+
+
+@functools.cache
+def code_values(form: Format) -> list[list[float]]:
+    """For each byte, the values of the codes in it, at the usual zero point.
+
+    A format's expression may pass through subnormals, which a thread may have been told to flush to zero.
+    """
+    byte, position = Var("byte", form.dtype), Var("position", I32)
+    every = torch.arange(256, device="cpu").byte().view(form.dtype.to_torch())[:, None]
+    given = {byte: every, position: torch.arange(form.per_byte, device="cpu").int()}
+    flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(False)
+    try:
+        return scalar(form.value(byte, position), given, None).expand(-1, form.per_byte).tolist()
+    finally:
+        torch.set_flush_denormal(flushing)
 
 
 def scalar(expr: Expr, arguments: Mapping[Var, Tensor], dtype: torch.dtype | None) -> Tensor:

@@ -7,7 +7,7 @@ That expression is written for a GPU, and may pass through subnormals, which som
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,10 +16,10 @@ from tvm import tirx
 from moec.backends.cpu.instruction_sets import InstructionSet
 from moec.backends.tirx.code import Code, Memory, Value, constants, index, joined, load
 from moec.backends.tirx.scalars import FP8_SHRINK, parted, shrunk_fp8, spread, widen
-from moec.ir.dtype import F8, I32, U8, DType
-from moec.ir.expr import Expr, Var
+from moec.ir.dtype import F8, U8, DType
+from moec.ir.expr import Var
 from moec.ir.formats import FORMATS, USUAL_ZERO, Block, Format
-from moec.ir.interpret import scalar
+from moec.ir.interpret import code_values, scalar
 from moec.ir.kernel import Buffer, Packed
 
 RUN = 32  # weights. A block is whole runs, or half of one
@@ -27,22 +27,17 @@ _NIBBLES = 16
 _QUAD = 4  # fp32 values in 16 bytes, which hold a run of 4-bit codes
 
 
-def _for_each_byte(value: Callable[[Expr, Expr], Expr], dtype: DType, positions: int) -> torch.Tensor:
-    byte, position = Var("byte", dtype), Var("position", I32)
-    every = torch.arange(256, device="cpu").byte().view(dtype.to_torch())[:, None]
-    given = {byte: every, position: torch.arange(positions, device="cpu").int()}
-    return scalar(value(byte, position), given, None).expand(-1, positions)
-
-
 @functools.cache
 def _values(packing: Format) -> torch.Tensor:
-    return _for_each_byte(packing.value, packing.dtype, packing.per_byte).flatten()
+    return torch.tensor(code_values(packing), dtype=torch.float32, device="cpu").flatten()
 
 
 @functools.cache
 def _scales(packing: Format) -> torch.Tensor:
     """Each one repeated, so that a load fills its run's share of a vector."""
-    return _for_each_byte(lambda byte, _: packing.scale(byte), packing.scale_dtype or U8, _QUAD).flatten()
+    byte = Var("byte", packing.scale_dtype or U8)
+    every = torch.arange(256, device="cpu").byte().view(byte.dtype.to_torch())
+    return scalar(packing.scale(byte), {byte: every}, None).repeat_interleave(_QUAD)
 
 
 class _Part(NamedTuple):

@@ -9,10 +9,11 @@ import torch
 pytest.importorskip("tvm")
 
 import moec
-from moec.backends.cpu import instruction_sets
+from moec.backends.cpu import decode, instruction_sets
 from moec.ir import graph as g
 from moec.ir.dtype import F8
 from moec.ir.formats import FORMATS
+from moec.ir.interpret import code_values, dequantize
 from moec.ir.problem import Kind
 from moec.ir.schedule import Schedule, Tiling
 from tests.support.cpu_isas import runnable
@@ -134,3 +135,18 @@ def test_batch_invariance_holds_where_few_rows_would_round_differently(name, use
     op, x = moec.compile(graph, "cpu", batch_invariant=True), torch.randn(12, hidden.size, dtype=torch.bfloat16)
     assert_exact(op, {"x": x, **weights})
     assert torch.equal(torch.cat([op(row, **weights) for row in x.split(1)]), op(x, **weights))
+
+
+@pytest.mark.parametrize("name", ["int4", "mxfp4"])
+def test_codes_keep_their_values_where_subnormals_are_flushed(name):
+    codes = torch.tensor([[0x10 + 0x22 * n for n in range(8)] * 2], dtype=torch.uint8)
+    scale = torch.tensor([[127]], dtype=torch.uint8) if name == "mxfp4" else torch.ones(1, 1)
+    code_values.cache_clear()
+    decode._values.cache_clear()
+    torch.set_flush_denormal(True)
+    try:
+        reference, table = dequantize(name, codes, scale), decode._values(FORMATS[name])
+        assert not torch.tensor(1e-40) * 2  # they are still flushed
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(reference[0, :16], VALUES[name]) and torch.equal(table[:32:2], VALUES[name])
