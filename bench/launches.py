@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -124,8 +124,8 @@ class _Bench:
         clear = best[:, -2] - best[:, -1] > 1e-4 * best[:, 0].abs()
         return some[clear], values["y"][clear]
 
-    def seconds(self, program: GpuProgram, slots: Sequence[Sequence[Tensor]]) -> float:
-        run = program.runner(self.load.tokens, self.device, self.device.type == "cpu")[0]
+    def seconds(self, program: GpuProgram, slots: Sequence[Sequence[Tensor]], part: slice = slice(None)) -> float:
+        run = program.runner(self.load.tokens, self.device, self.device.type == "cpu", part)[0]
         sampler = self.timer.prepare(run, slots)
         first = sampler()
         return statistics.median([first, *(sampler() for _ in range(ROUNDS - 1 if first < 2e-3 else 2))])
@@ -151,13 +151,12 @@ class _Bench:
         found["error"] = round(max(error / most for error, most in zip(errors, allowed, strict=True)), 3)
         if each:
             found["launches"] = []
-            for problems, launch, step, binary in zip(
-                built.problems, launches, program.steps, program.binaries, strict=True
+            for n, (problems, launch, binary) in enumerate(
+                zip(built.problems, launches, program.binaries, strict=True)
             ):
                 key = binary.cubin, launch.blocks
                 if key not in self.launch_times:
-                    alone = replace(program, steps=(step,), binaries=(binary,))
-                    self.launch_times[key] = round(1e6 * self.seconds(alone, slots), 2)
+                    self.launch_times[key] = round(1e6 * self.seconds(program, slots, slice(n, n + 1)), 2)
                 found["launches"].append({"problems": problems, "blocks": launch.blocks, "us": self.launch_times[key]})
         return found
 
