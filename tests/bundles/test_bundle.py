@@ -193,7 +193,7 @@ def change(path, edit):
     ("spoil", "message"),
     [
         (lambda home: rewrite(home, lambda c: c.update(format=99)), "version 99, and this moec reads 1"),
-        (lambda home: rewrite(home, lambda c: c["definition"].__setitem__(1, "b200")), "unknown target 'b200'"),
+        (lambda home: rewrite(home, lambda c: c["definition"].__setitem__(1, "z900")), "unknown target 'z900'"),
         (lambda home: rewrite(home, lambda c: c["records"].pop(), sign=False), r"bundle\.json is damaged"),
         (lambda home: rewrite(home, lambda c: c["records"][0].update({"class": "os.system"})), "cannot hold a os"),
         (lambda home: rewrite(home, lambda c: c["records"][0].update(new=1)), "DType has the fields"),

@@ -57,7 +57,7 @@ def test_compiling_for_a_named_gpu_needs_no_torch():
 
 @pytest.mark.skipif(driver_release() is not None, reason="a machine with a CUDA driver has to ask torch for its GPU")
 def test_nor_does_finding_that_there_is_no_gpu():
-    assert "torch" not in imports_of("compile", "deepseek-v3", "--tokens", 1)
+    assert "torch" not in imports_of("compile", "mixtral-8x7b", "--tokens", 1)
 
 
 def test_no_arguments_lists_the_commands(moec):

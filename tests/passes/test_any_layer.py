@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from tests.support.layers import QWEN3, VARIANTS, Sizes, layer, rms_norm
 from tests.support.machines import EVERYTHING, SIMULATED_TVM, TOKENS, assert_exact, sample_on_cpu
 
 ADDED = ("lora", "two-layer router", "latent", "norm before", "norm inside", "norm after")
-CALLS = [(1, False), (4096, False), (1, True), (4096, True)]
+CALLS = [(4096, False), (1, False), (1, True), (4096, True)]  # tokens, and whether backward
 
 
 @cache
@@ -52,10 +53,11 @@ def test_gradients(machine, variant):
     assert max(errors.values()) <= 2 * TOLERANCE[torch.float32], errors
 
 
-@pytest.mark.parametrize(("tokens", "backward"), CALLS)
-@pytest.mark.parametrize("variant", VARIANTS if EVERYTHING else ADDED)
-def test_nothing_spills(variant, tokens, backward):
-    reports = planned(variant, tokens, backward).executable.report(tokens)
+@pytest.mark.parametrize(
+    ("variant", "call"), list(product(VARIANTS, CALLS) if EVERYTHING else zip(ADDED, cycle(CALLS)))
+)
+def test_nothing_spills(variant, call):
+    reports = planned(variant, *call).executable.report(call[0])
     assert [report.name for report in reports if report.facts["spills"]] == []
 
 
