@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 _FIXED_PTX = (9, 3)  # the assembler of CUDA 13.3 keeps a running wgmma's operand registers across a loop's back edge
+_CROWDED = 16  # so many wgmmas' operands, kept for the next step, spill or cost a resident block
 
 _BLOCK_START = re.compile(r"^(?=\$L__BB|// %bb\.)", re.MULTILINE)
 _REGISTER_WGMMA = re.compile(r"wgmma\.mma_async[^;}]*\},\s*\{")
@@ -21,6 +22,8 @@ def variants(ptx: str) -> Iterator[str]:
     ptx = _unpacked_additions(ptx)
     version = re.search(r"\.version (\d+)\.(\d+)", ptx)
     trusted = [ptx] if version and tuple(map(int, version.groups())) >= _FIXED_PTX else []
+    if any(len(_REGISTER_WGMMA.findall(block)) >= _CROWDED for block in _BLOCK_START.split(ptx)):
+        trusted = []
     drained = _drained_before_branches(ptx)
     serial = _WAIT.sub(_FULL_WAIT, drained)
     synchronised = (_WAIT.sub(rf"\g<0> {_BARRIER}", text) for text in (drained, serial))

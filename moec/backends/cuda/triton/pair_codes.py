@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from moec.backends.cuda.triton.registers import Pairs, permute, word
+from moec.backends.cuda.triton.registers import Pairs, exponent_twice, permute, word
 from moec.ir.dtype import BF16, F16, F32, I32, U8
 from moec.ir.expr import Const, Expr, Var, cast, const, is_call, rewrite, terms, walk
 from moec.ir.formats import FORMATS, USUAL_ZERO
@@ -126,5 +126,5 @@ def _raised(pairs: Pairs, scale: Expr, factor: float) -> Expr:
     """The scale times a large power of two, in both halves."""
     for load in walk(scale):
         if isinstance(load, Load) and load.dtype == U8 and FORMATS["mxfp4"].scale(load) is scale:
-            return pairs.mul(cast(load, I32) * (_BOTH_HALVES << 7), pairs.constant(factor))  # a bare exponent
+            return pairs.mul(exponent_twice(load), pairs.constant(factor))
     return pairs.twice(cast(scale * factor, BF16))

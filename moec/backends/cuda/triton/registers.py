@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 
 from moec.ir.dtype import F16, I32, DType
-from moec.ir.expr import Expr, Operand, const
+from moec.ir.expr import Expr, Operand, cast, const
 
 PERMUTE = "prmt.b32 $0, $1, $2, $3;"
 TWICE = "mov.b32 $0, {$1, $1};"
@@ -47,6 +47,11 @@ def word(bits: int) -> Expr:
 def permute(first: Expr, second: Operand, selector: Expr) -> Expr:
     """Each of the selector's four low nibbles picks one of eight bytes, or with 8 added, that byte's sign."""
     return Ptx(PERMUTE, (first, const(second), selector), I32)
+
+
+def exponent_twice(byte: Expr) -> Expr:
+    """The bf16 number with this exponent field and no fraction, in both halves."""
+    return cast(byte, I32) * 0x00800080
 
 
 @dataclass(frozen=True)

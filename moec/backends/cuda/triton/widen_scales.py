@@ -10,9 +10,10 @@ that issues it, and reaches the threads that need it through a store to shared m
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from moec.backends.cuda.triton.registers import Ptx, permute
-from moec.ir.dtype import I16, I32, U8
+from moec.backends.cuda.triton.registers import Pairs, Ptx, exponent_twice, permute
+from moec.ir.dtype import BF16, I16, I32, U8
 from moec.ir.expr import (
     ZERO,
     Expr,
@@ -21,12 +22,14 @@ from moec.ir.expr import (
     bitcast,
     cast,
     const,
+    equal,
     maximum,
     minimum,
     rewrite,
     substitute,
     terms,
     walk,
+    where,
 )
 from moec.ir.kernel import Buffer, Load, Program
 from moec.ir.tile import Dot, Fold, InRange, Join, Lane, Part, Repeat, TileKernel, lanes, map_program
@@ -46,6 +49,14 @@ class Words(Buffer):
         return (self.of,)
 
 
+class _Place(NamedTuple):
+    """Where each element of a load lies."""
+
+    load: Load
+    word: Expr
+    byte: Expr
+
+
 def widen_scales(program: Program[TileKernel]) -> Program[TileKernel]:
     return map_program(program, lambda expr: rewrite(expr, _loop))
 
@@ -53,16 +64,37 @@ def widen_scales(program: Program[TileKernel]) -> Program[TileKernel]:
 def _loop(fold: Expr) -> Expr | None:
     if not isinstance(fold, Fold):
         return None
-    weights = [node.args[0] for node in walk(fold) if isinstance(node, Dot)]
-    paired = [weight for weight in weights if any(isinstance(arg, Ptx) for arg in weight.args)]
-    if fold.stages > 1 and not weights and any(isinstance(node, Join) for node in walk(fold)):
-        paired = [node for node in walk(fold) if isinstance(node, Repeat)]  # 4-bit codes on the ordinary units
-    loads = [node for node in walk(*paired) if isinstance(node, Load) and fold.var in node.free]
+    nodes = list(walk(fold))
+    if dots := [node for node in nodes if isinstance(node, Dot)]:
+        decoded = [dot.args[0] for dot in dots if any(isinstance(arg, Ptx) for arg in dot.args[0].args)]
+    else:  # on the ordinary units, a `Join` is of 4-bit codes, and a `Repeat` of their scales
+        pipelined = fold.stages > 1 and any(isinstance(node, Join) for node in nodes)
+        decoded = [node for node in nodes if pipelined and isinstance(node, Repeat)]
     steps = {fold.var: fold.step} if fold.args[1] is ZERO else {}
-    return rewrite(fold, {load: _from_words(load, fold.var, steps) for load in loads}.get)
+    loads = [node for node in walk(*decoded) if isinstance(node, Load) and fold.var in node.free]
+    places = {_element(place): place for load in loads if (place := _place(load, fold.var, steps))}
+    fold = rewrite(fold, {place.load: element for element, place in places.items()}.get)
+    exponents = {exponent_twice(element): place for element, place in places.items() if element.dtype == U8}
+
+    def raised(node: Expr) -> Expr | None:
+        if not isinstance(node, Ptx) or node.args[0] not in exponents:
+            return None
+        # A word's even exponents fill one register, and its odd ones another, so each instruction serves two.
+        _, word, byte = exponents[node.args[0]]
+        two = node.with_args((where(equal(byte & 1, 0), word << 7, word >> 1) & 0x7F807F80, *node.args[1:]))
+        return Pairs(BF16).twice(cast(two >> (byte & 2) * 8, I16))
+
+    return rewrite(fold, raised)
 
 
-def _from_words(load: Load, step: Var, steps: dict[Var, int]) -> Expr | None:
+def _element(place: _Place) -> Expr:
+    dtype = place.load.dtype
+    bits = cast(place.word >> place.byte * 8, U8 if dtype.size == 1 else I16)
+    return bits if bits.dtype == dtype else bitcast(bits, dtype)
+
+
+def _place(load: Load, step: Var, steps: dict[Var, int]) -> _Place | None:
+    """None if Triton can copy the load as it is, or if it cannot be taken from words."""
     buffer, size = load.buffer, load.dtype.size
     run = next((term for term in terms(load.index[-1]) if isinstance(term, Lane)), None)
     if size >= _WORD or buffer.kind != "input" or not buffer.aligned or (run is not None and buffer.strides[-1] != 1):
@@ -91,7 +123,6 @@ def _from_words(load: Load, step: Var, steps: dict[Var, int]) -> Expr | None:
         assert isinstance(mask, InRange) and run is not None
         left = (mask.args[1] - substitute(mask.args[0], {run: ZERO})) * size - (0 if count is None else count * _WORD)
         value = permute(value, 0, 0x4444 << minimum(maximum(left, 0), _WORD) * 4 | const(0x3210))
-    if run is not None:
-        value = (value if count is None else Repeat(count, run, (value,))) >> (run & _WORD // size - 1) * (8 * size)
-    value = cast(value, U8 if size == 1 else I16)
-    return value if value.dtype == load.dtype else bitcast(value, load.dtype)
+    if run is None:
+        return _Place(load, value, ZERO)
+    return _Place(load, value if count is None else Repeat(count, run, (value,)), (run & _WORD // size - 1) * size)
