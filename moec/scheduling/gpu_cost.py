@@ -49,6 +49,10 @@ class _Weights:
     paired: bool = False  # it is decoded with its neighbour, in the register that the matrix unit reads
     each_step: float = 0  # a thread's instructions in a step, beside those
 
+    def per_step(self, depth: int) -> float:
+        """Each wgmma that reads registers has a fence, a wait and a descriptor of its own."""
+        return self.each_step + 6 * self.paired * depth / MATRIX_SIDE
+
     @staticmethod
     def of(job: Job) -> _Weights:
         problem = job.problem
@@ -60,7 +64,7 @@ class _Weights:
         found = replace(found, streamed=streamed + 1.1 * floats)
         if form is None or not pairs_codes(job):
             return found
-        return replace(found, decoded=3.6 if floats else 2.8 if form.zero_points else 2.0, paired=True, each_step=140)
+        return replace(found, decoded=3.6 if floats else 2.8 if form.zero_points else 2.0, paired=True, each_step=90)
 
 
 def pairs_codes(job: Job) -> bool:
@@ -327,7 +331,7 @@ def _batched(
     sums = MATRIX_SIDE * loaded / run * (1 + kind.fp8)
     registers = 56 + (sums + kind.paired * loaded * 0.6) / threads
     resident = _resident(job, tiling, registers, (loaded * kind.largest + inputs) * min(tiling.stages, steps + 1))
-    each_step = (kind.each_step or 60) * threads + kind.quantizes * 8 * MATRIX_SIDE * run
+    each_step = (kind.per_step(run) or 60) * threads + kind.quantizes * 8 * MATRIX_SIDE * run
     issuing = _issuing(job, _counted(job, loaded) or (kind.decoded or 0.4) * loaded + each_step)
     busy = max(issuing, _from_cache(job, loaded * kind.size))
     alone = max(busy, issuing + constants.batched_step, constants.memory_trip / (tiling.stages - 1 or 1))
@@ -371,7 +375,7 @@ def _multiplied(
     multiply = 2 * max(tiling.rows, 32) * width * tiling.depth / rate * (1 if width >= 256 else constants.narrow_factor)
     counted = _counted(job, width * tiling.depth)
     if kind.decoded:
-        multiply += _issuing(job, counted or kind.decoded * decoded + kind.each_step * threads)
+        multiply += _issuing(job, counted or kind.decoded * decoded + kind.per_step(tiling.depth) * threads)
     busy = max(multiply, _from_cache(job, step)) * (1 if tiling.stages > 3 else constants.shallow_factor)
     alone = max(busy, constants.memory_trip / max(1, tiling.stages - 1))
     if pauses:

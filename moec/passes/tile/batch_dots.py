@@ -14,8 +14,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moec.ir.dtype import F8, I32
-from moec.ir.expr import ZERO, Const, Expr, Var, equal, is_call, rewrite, substitute, walk, where
+from moec.ir.dtype import F8, I32, I64
+from moec.ir.expr import ZERO, Const, Expr, Var, const, equal, is_call, rewrite, substitute, walk, where
 from moec.ir.kernel import Axis, Load, Reduce, Role, axis
 from moec.ir.tile import RANK_STEP, InRange, Lane, LaneReduce, Split, lanes
 from moec.passes.tile.match_dots import MATRIX_SIDE
@@ -97,7 +97,8 @@ class Batch:
     def flattened(self, term: Expr) -> Expr:
         """The term over the two lanes. Where `wide` is only padding, nothing is loaded."""
         a = self.on_wide(term.args[0])
-        w = substitute(term.args[1], _digits(self.tall, (*self.of_weights, *self.shared)))
+        w = rewrite(term.args[1], lambda node: _one_by_one(node) if set(lanes(node)) <= set(self.shared) else None)
+        w = substitute(w, _digits(self.tall, (*self.of_weights, *self.shared)))
 
         def guarded(node: Expr) -> Expr | None:
             if not isinstance(node, Load) or self.wide not in node.free:
@@ -120,6 +121,19 @@ class Batch:
         for lane in (*partner, *padding):
             total = LaneReduce("add", lane, (total,))
         return Split(self.tall, (*self.of_weights, *self.shared), (total,))
+
+
+def _one_by_one(node: Expr) -> Expr | None:
+    """A few indices, such as a token's experts, loaded as scalars and chosen among.
+
+    Triton would load them along the tall side in one layout, and pass them to the others through shared memory.
+    """
+    if not isinstance(node, Load) or node.dtype not in (I32, I64) or len(own := lanes(node)) != 1:
+        return None
+    found = substitute(node, {own[0]: ZERO})
+    for n in range(1, own[0].size):
+        found = where(equal(own[0], n), substitute(node, {own[0]: const(n)}), found)
+    return found
 
 
 def _size(*some: Lane) -> int:

@@ -153,8 +153,13 @@ def test_a_row_takes_nothing_from_the_scales_after_it(where):
 
 
 # Instructions for each weight, up to 16 rows an expert.
-BUDGETS = {"int4": 3.5, "int4_64": 3.5, "int4_128": 3.5, "int4_128_zp": 4.3, "mxfp4": 4.9, "nvfp4": 5.4}
-USUAL = [("kimi-k2.6", "int4", 64), ("kimi-k2.6", "int4", 4096), ("gpt-oss-120b", "mxfp4", 64)]
+BUDGETS = {"int4": 3.5, "int4_64": 3.5, "int4_128": 3.5, "int4_128_zp": 4.3, "mxfp4": 4.7, "nvfp4": 5.4}
+USUAL = [
+    ("gpt-oss-120b", "mxfp4", 4),
+    ("kimi-k2.6", "int4", 64),
+    ("kimi-k2.6", "int4", 4096),
+    ("gpt-oss-120b", "mxfp4", 64),
+]
 OTHERS = [("qwen3-235b", form, tokens) for form in FOUR_BIT for tokens in (64, 4096)]
 
 
@@ -172,4 +177,5 @@ def test_weights_stay_in_registers_and_scales_come_ahead(name, form, tokens):
         steps = _k_steps(Code(disassemble(binary.cubin)))
         assert steps and not [one for step in steps for one in step if one.name in ("STS", "STSM")]
         assert report.facts["awaited_loads"] == 0 and not report.facts["spills"]
+        assert tokens > 4 or report.facts["barriers_before_weights"] <= 4
         assert tokens > 64 or report.facts["instructions_per_weight"] <= BUDGETS.get(form, 4.9)
