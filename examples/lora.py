@@ -33,12 +33,13 @@ def main(steps: int = 8, plain: bool = False) -> None:
     text = " ".join(topics["assignment"].split())
     ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[:, :TOKENS]
     for step in range(1, steps + 1):
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.process_time()
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
-        print(f"step {step}: loss {loss.item():.3f}, {time.perf_counter() - start:.1f} s", flush=True)
+        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - used
+        print(f"step {step}: loss {loss.item():.3f}, {seconds:.1f} s, {cpu_seconds:.1f} s of CPU time", flush=True)
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")
 
 

@@ -60,6 +60,8 @@ def outlines(work: Work, target: Target, tokens: int) -> list[Schedule]:
 def tilings(problem: Problem, schedule: Schedule, target: Target, tokens: int) -> list[Tiling]:
     if problem.kind == Kind.outer:
         return [Tiling(rows, cols, 16) for rows in (256, 128) for cols in (128, 256)]
+    if problem.kind == Kind.narrow and any(one.grouped for one in problem.products):
+        return [Tiling(512, 512, 64)]  # LoRA's gradients wait on memory, and the experts give blocks enough
     if problem.kind in _SORT_STEPS:
         rows, depth = _SORT_STEPS[problem.kind]
         return [Tiling(rows, power_of_two(problem.routing.experts), depth)]

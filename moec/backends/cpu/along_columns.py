@@ -93,16 +93,19 @@ class AlongColumns(Blocked):
         self.panel = code.temporary("panel", "float32", self.size * self.panel_row)
         with code.loop("step", self.steps) as step:
             self.fill(step, index(0))
-        groups = code.let("groups", quotient(right.count + (GROUP * width - 1), GROUP * width))
-        sweeps = code.let("sweeps", quotient(self.left.count + (self.isa.rows - 1), self.isa.rows))
+        # A narrow product, such as LoRA's, fills only some of a row's accumulators, and takes more rows instead.
+        across = min(GROUP, -(-right.most // width))
+        rows = self.isa.rows * min(2, GROUP // across)
+        groups = code.let("groups", quotient(right.count + (across * width - 1), across * width))
+        sweeps = code.let("sweeps", quotient(self.left.count + (rows - 1), rows))
         pace = code.let("pace", tirx.truncdiv(groups * sweeps + (self.size - 1), groups * sweeps))
         with code.loop("columns", groups) as group:
-            for top, height in self.row_groups(self.isa.rows):
+            for top, height in self.row_groups(rows):
                 # Each micro-kernel fetches its share of the next chunk.
-                fetched = code.let("fetched", (group * sweeps + quotient(top, self.isa.rows)) * pace)
+                fetched = code.let("fetched", (group * sweeps + quotient(top, rows)) * pace)
                 with code.loop("ahead", tirx.min(pace, self.size - fetched)) as ahead:
                     self.prefetch(self.first + self.size + fetched + ahead)
-                self.sweep(left, top, height, [(group * GROUP + n) * width for n in range(GROUP)])
+                self.sweep(left, top, height, [(group * across + n) * width for n in range(across)])
 
     def fill(self, step: Value, first: Value) -> None:
         """One step of the panel, from this column on."""

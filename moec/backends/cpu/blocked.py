@@ -102,7 +102,7 @@ class Blocked:
 
         places = [(row, column) for row in range(len(lefts)) for column in range(len(rights))]
         for row, column in sorted(places, key=lambda place: place[len(lefts) <= len(rights)]):
-            slot = row * GROUP + column
+            slot = row * len(rights) + column
             total = multiply_add(operand(False, row), operand(True, column), load(self.sums, slot))
             self.code.store(self.sums, slot, total)
 

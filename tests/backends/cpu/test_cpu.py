@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("tvm")
 
 import moec
+import moec.ops
 from moec.backends.cpu import instruction_sets
 from moec.errors import TargetError
 from moec.ir import graph as g
@@ -193,3 +194,17 @@ def test_a_weight_gradient_takes_any_count_of_rows(name, dtype, use_isa):
     for tokens in (65, 127, 128):  # pairs of rows, and panels of them, with and without a remainder
         errors = compare_gradients(op, random_inputs(op.definition.graph(), tokens, dtype))
         assert max(errors.values()) <= TOLERANCE[dtype], errors
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("avx512", torch.bfloat16), ("avx2", torch.float32)], ids=str)
+def test_a_narrow_product_takes_every_height_of_micro_kernel(name, dtype, use_isa):
+    use_isa(runnable(name))
+
+    def layer(x, ids, weight):
+        order = moec.ops.sort(ids, 12)
+        return moec.ops.combine(moec.ops.grouped_gemm(moec.ops.permute(x, order), weight.mT, order), order)
+
+    ids = torch.arange(12).repeat_interleave(torch.arange(12) + 13)[:, None]
+    tensors = dict(x=torch.randn(len(ids), 75, dtype=dtype), ids=ids, weight=torch.randn(12, 75, 13, dtype=dtype))
+    errors = compare_gradients(moec.compile(layer, "cpu", example=tensors).usual().op, tensors)
+    assert max(errors.values()) <= TOLERANCE[dtype], errors
