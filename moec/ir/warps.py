@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from moec.ir.dtype import F32, DType
 from moec.ir.expr import Expr, Var
-from moec.ir.tile import Box, If, Instruction, Lane
+from moec.ir.tile import Box, If, Instruction, Lane, LaneReduce
 
 WARP_BITS, GROUP_THREADS = 5, 128
 SECOND_GROUP = 7  # the bit of a thread's number that tells two warpgroups apart
@@ -58,6 +58,18 @@ class Turns(If):
 
     def header(self, condition: str) -> str:
         return f"in turns of {self.steps} slots"
+
+
+@dataclass(frozen=True)
+class Panels(If):
+    """A body of stores that each warp runs on one panel of its product after another, so as to hold little else."""
+
+    row: Lane
+    col: Lane
+    width: int
+
+    def header(self, condition: str) -> str:
+        return f"in panels of {WARP_ROWS} of {_side_text((self.row,))} by {self.width} of {_side_text((self.col,))}"
 
 
 @dataclass(frozen=True)
@@ -166,6 +178,21 @@ class Fragment(Var):
             bits = iter(places)
             found |= {lane: tuple(next(bits, None) for _ in range(bit_count(lane.size))) for lane in reversed(side)}
         return found
+
+
+@dataclass(frozen=True)
+class Tally(Instruction):
+    """Take a panel's share of a reduction over the columns. After the last panel, `total` has the result."""
+
+    total: Fragment
+    reduction: LaneReduce
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.reduction.args
+
+    def lines(self, value: Callable[[Expr], str], place: Callable[[Expr], str]) -> list[str]:
+        return [f"tally %{self.total.name} {self.reduction.op} {value(self.reduction.args[0])}"]
 
 
 @dataclass(frozen=True)

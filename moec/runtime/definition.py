@@ -166,7 +166,7 @@ class Definition:
         fusion = _fused(graph, schedule.sorts, target, dtype, layouts)
         schedule = complete(schedule, fusion.problems, target, typical)
         if target.device == "cuda":
-            why_not = tvm_space.triton_only(fusion.problems, target, bool(parsed.phase), schedule.sorts)
+            why_not = tvm_space.triton_only(fusion.problems, target, schedule.sorts)
             if self.backend == "tvm" and not (self.schedule or why_not):
                 schedule = tvm_space.retiled(schedule, fusion.problems, target, typical)
             schedule, note = tvm_space.for_backend(schedule, self.backend, why_not)

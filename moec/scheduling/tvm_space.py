@@ -17,12 +17,10 @@ from moec.scheduling import gpu_space
 _SCATTER_POINTS = 2048  # for each warp
 
 
-def triton_only(problems: Sequence[Problem], target: Target, training: bool = False, sorts: bool = True) -> str:
+def triton_only(problems: Sequence[Problem], target: Target, sorts: bool = True) -> str:
     """What makes a program one that TVM does not build, if anything does."""
     if target.matrix != "wgmma":
         return target.name
-    if training:
-        return "training"
     if any(one.weights != "model" and not one.fp8_depth for problem in problems for one in problem.products):
         return "weight-only formats"
     if any(problem.quantises_input or (problem.packed and not sorts) for problem in problems):
@@ -47,7 +45,10 @@ def retiled(schedule: Schedule, problems: Sequence[Problem], target: Target, tok
     best = {}
     for problem in () if triton_only(problems, target, sorts=schedule.sorts) else problems:
         current = schedule.tiling(problem)
-        if problem.kind in (Kind.router, Kind.scatter, Kind.gemm, *GROUPED_KINDS) and current.backend != "tvm":
+        if (
+            problem.kind in (Kind.router, Kind.scatter, Kind.gemm, Kind.outer, *GROUPED_KINDS)
+            and current.backend != "tvm"
+        ):
             ranked = [current, *gpu_space.tilings(problem, schedule, target, tokens)]
             best[problem.key] = tilings(ranked, problem, schedule, target)[0]
     return schedule.with_tilings(best)
@@ -58,7 +59,13 @@ def tilings(ranked: list[Tiling], problem: Problem, schedule: Schedule, target: 
     if problem.kind in GROUPED_KINDS and problem.products[0].fp8_depth:
         return list(dict.fromkeys(_scaled(problem, schedule.height, target)))
     if schedule.family == "tile" and problem.kind in GROUPED_KINDS and (main := problem.products[0]).accumulators <= 2:
-        return list(_large(schedule.height, main.accumulators, _groups(problem, target)))
+        large = _large(schedule.height, main.accumulators, _groups(problem, target))
+        # An epilogue that reads, as a backward pass's does, is long, and only turns hide all of it.
+        return sorted(large, key=lambda one: bool(problem.reads) and not one.pingpong)
+    if problem.kind == Kind.outer and problem.dtype.size == 2:
+        # Tiles differ in depth from one expert to the next, so the hardware may share them out better.
+        wide = TvmTiling(128, 256, 64, warps=8, stages=4, resident=1, box_store=True)
+        return [wide, replace(wide, resident=0), replace(wide, depth=32, stages=8), replace(wide, cols=128, stages=6)]
     found = dict.fromkeys(one.through(TvmTiling) for one in ranked)
     return sorted(found, key=lambda one: _awkward(one, problem.kind, schedule))
 

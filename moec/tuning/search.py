@@ -61,7 +61,7 @@ class Search:
         # Where kernels run on the processors that build them, the two must take turns.
         self.overlaps = setting.target.device != "cpu"
         self.backend = decode(setting.definition).backend if setting.target.device == "cuda" else None
-        if self.backend and tvm_space.triton_only(work.sorted, setting.target, training=setting.entry != "forward"):
+        if self.backend and tvm_space.triton_only(work.sorted, setting.target):
             self.backend = "triton"
         self.record: Record | None = None
         self.gain: tuple[float, float] | None = None  # seconds a call, before and after

@@ -15,6 +15,7 @@ from moec.backends.cuda.triton.slice_epilogues import slice_epilogues
 from moec.backends.cuda.triton.widen_scales import widen_scales
 from moec.backends.cuda.tvm import place_products, specialise_warps
 from moec.backends.cuda.tvm.map_threads import map_threads
+from moec.backends.cuda.tvm.panels import join_epilogues
 from moec.backends.pipeline import Observer, Pass, Pipeline, Tiled
 from moec.errors import TargetError
 from moec.ir import tile as t
@@ -48,9 +49,12 @@ _FP8 = Pass(decode_fp8, "FP8 weights that are decoded from their bits", follows=
 _INDEXED = (*_CHAINS, _PAIR, _UNPACK, _SCALES, _PLACE, _BOX_LOADS, _WIDEN, _SLICE, _BOX_STORES, _STAGE)
 _LINEARISE = Pass(linearise, "addresses in place of indices", follows=_INDEXED)
 _SPECIALISE = Pass(specialise_warps.specialise_warps, "a producer and consumers", needs=(_PLACE, _LINEARISE))
+_JOIN = Pass(join_epilogues, "staged stores that run together", needs=(_SPECIALISE,))
 _ALTERNATE = Pass(specialise_warps.alternate_tiles, "consumers that take turns", needs=(_SPECIALISE,))
 _SHARE = Pass(specialise_warps.share_registers, "registers for each role", needs=(_SPECIALISE,))
-_THREADS = Pass(map_threads, "lanes that are spread over threads", needs=(_SPECIALISE,), follows=(_ALTERNATE, _SHARE))
+_THREADS = Pass(
+    map_threads, "lanes that are spread over threads", needs=(_SPECIALISE,), follows=(_JOIN, _ALTERNATE, _SHARE)
+)
 _HOIST = Pass(hoist, "named values", needs=(_LINEARISE,), follows=(_FP8, _SPECIALISE, _ALTERNATE, _SHARE, _THREADS))
 
 _NODES = (Const, Var, Call, t.InRange, t.LaneReduce, t.Fold, t.Part, t.Pointer, t.Flat, t.Box)
@@ -72,7 +76,8 @@ def triton_pipeline(target: Target) -> Pipeline:
 
 @cache
 def tvm_pipeline() -> Pipeline:
-    passes = (_CHAIN, _PAIR, _PLACE, _BOX_LOADS, _STAGE, _LINEARISE, _SPECIALISE, _ALTERNATE, _SHARE, _THREADS, _HOIST)
+    roles = (_SPECIALISE, _JOIN, _ALTERNATE, _SHARE)
+    passes = (_CHAIN, _PAIR, _PLACE, _BOX_LOADS, _STAGE, _LINEARISE, *roles, _THREADS, _HOIST)
     return Pipeline("tvm", passes, passes, (*_NODES, Fragment, t.Instruction, *_STATEMENTS))
 
 

@@ -13,7 +13,7 @@ from moec.errors import SimulationError
 from moec.ir.schedule import TvmTiling
 from moec.ir.target import load_target
 from moec.runtime import call
-from moec.runtime.check import compare
+from moec.runtime.check import TOLERANCE, compare, compare_gradients
 from moec.scheduling import tvm_space
 from tests.fuzz import fuzz
 from tests.support.machines import EVERYTHING, SIMULATED_TVM, SMALL, TOKENS, assert_exact, offset, schedule_in
@@ -118,6 +118,21 @@ def test_other_blocks_of_fp8_scales(weights):
     assert_exact(op, tensors)
 
 
+@pytest.mark.parametrize("name", PIPELINES if EVERYTHING else ["pingpong"])
+def test_the_backward_pass(name, monkeypatch):
+    texts, source_of = {}, executable.source_of
+
+    def noted(kernel, target):
+        source, operands = source_of(kernel, target)
+        texts[kernel.name] = source.text
+        return source, operands
+
+    monkeypatch.setattr(executable, "source_of", noted)
+    op, tensors = pipelined(name)
+    assert max(compare_gradients(op, tensors).values()) <= 2 * TOLERANCE[torch.bfloat16]
+    assert "wgmma_bf16_128<1, 1>" in texts["outer"] and "ptx::copy(" in texts["outer"]
+
+
 def test_unaligned_operands_still_reach_the_matrix_units():
     op, tensors = pipelined("cooperative")
     tensors = {name: offset(tensor) for name, tensor in tensors.items()}
@@ -211,13 +226,13 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     ("spec", "dtype", "entry", "why"),
     [
         (SMALL, torch.float32, "forward", "fp32"),
-        (SMALL, torch.bfloat16, "forward:save", "training"),
+        (moec.LayerSpec(128, 128, 64, 2).quantized("fp8", "fp8"), torch.bfloat16, "forward", "FP8 decode"),
         (moec.LayerSpec(128, 128, 4, 2, weights="fp8"), torch.bfloat16, "forward", "weight-only formats"),
     ],
 )
 def test_other_programs_stay_on_triton_and_say_so(spec, dtype, entry, why):
     op = SIMULATED_TVM.compile(spec)
-    plan = plan_of(op, SIMULATED_TVM.inputs(op, 16, dtype, given=None), entry)
+    plan = plan_of(op, SIMULATED_TVM.inputs(op, 1, dtype, given=None), entry)
     assert {source.backend for source in plan.executable.sources} == {"triton"}
     assert plan.origin.endswith(f"kernels for {why} stay on Triton")
 

@@ -70,6 +70,7 @@ class BlockEmitter:
         self.alignments = Alignments(kernel.body)
         self.named: dict[Expr, Block | Value] = {}
         self.layout: dict[Lane, Bits] = {}
+        self.panel: dict[Lane, tuple[Value, int]] = {}  # inside one, a thread's first point of a lane, and how many
         nodes = list(walk(*t.exprs(kernel.body)))
         uses = Counter([*t.exprs(kernel.body), *(arg for node in nodes for arg in node.args)])
         # A fold that is only reduced needs one running value for each thread's share of the lane. Its name is a use.
@@ -148,9 +149,10 @@ class BlockEmitter:
         """Loop over a thread's share of the lanes, and over the last one in steps."""
         with ExitStack() as loops:
             steps = {lane: step if lane is shape[-1] else 1 for lane in shape}
+            spans = {lane: self.panel.get(lane, (0, self.held(lane))) for lane in shape}
             yield {
-                lane: loops.enter_context(self.code.unrolled(lane.name, self.held(lane) // by)) * by
-                for lane, by in steps.items()
+                lane: first + loops.enter_context(self.code.unrolled(lane.name, count // steps[lane])) * steps[lane]
+                for lane, (first, count) in spans.items()
             }
 
     def position(self, lane: Lane, point: Point) -> Value:
@@ -178,7 +180,7 @@ class BlockEmitter:
         elif not lanes(value):
             self.prepare(*value.args)
             self.named[value] = self.code.let(name, self.element(value, {}))
-        elif isinstance(value, Call | t.InRange) and not _reads_sums(value):
+        elif isinstance(value, Call | t.InRange) and not (_reads_sums(value) or self.panel):
             self.prepare(*value.args)
             block = self.block(name, value, lanes(value))
             with self.points(lanes(value)) as point:
@@ -301,15 +303,19 @@ class BlockEmitter:
     def across(self, name: str, node: t.LaneReduce) -> None:
         """Within each thread, then within each warp, and then among warps."""
         self.prepare(node.args[0])
-        shape, bits, kind = lanes(node), self.thread_bits([node.var]), type_name(node.dtype)
-        block = self.named[node] = self.block(name, node, shape)
-        near, far = [bit for bit in bits if bit < WARP_BITS], [bit for bit in bits if bit >= WARP_BITS]
-        with self.points(shape) as point:
-            at = block.index(point)
-            self.code.store(block.memory, at, self.element(node.args[0], {**point, node.var: 0}))
+        block = self.named[node] = self.block(name, node, lanes(node))
+        with self.points(lanes(node)) as point:
+            self.code.store(block.memory, block.index(point), self.element(node.args[0], {**point, node.var: 0}))
             if self.held(node.var) > 1 and node.args[0] not in self.collapsed:
                 with self.code.unrolled(node.var.name, self.held(node.var) - 1) as later:
                     self.update(block, point, node, self.element(node.args[0], {**point, node.var: later + 1}))
+        self.among_threads(block, node)
+
+    def among_threads(self, block: Block, node: t.LaneReduce) -> None:
+        shape, bits, kind = lanes(node), self.thread_bits([node.var]), type_name(node.dtype)
+        near, far = [bit for bit in bits if bit < WARP_BITS], [bit for bit in bits if bit >= WARP_BITS]
+        with self.points(shape) as point:
+            at = block.index(point)
             if node.dtype == I32 and len(near) == WARP_BITS:
                 self.code.store(block.memory, at, ptx(kind, f"warp_{node.op}", read(block.memory, at)))
             else:

@@ -122,6 +122,8 @@ class _Emitter(RingEmitter):
         blocks = {fragment: self.named.get(fragment) or self.accumulator(fragment) for fragment in item.fragments}
         self.named.update(blocks.items())
         steps = self.scalar(item.steps)
+        if self.teams > 1:  # a new barrier lets a wait for phase 1 through, so the first team starts
+            code.do("wait", self.turn + BARRIER_BYTES * self.group, (((read(self.tiles) + 1) >> 1) & 1) ^ 1)
         # With fewer steps than slots, the leader could signal twice before the other had looked once.
         lead = self.lead if _known_steps(item) >= self.plan.slots else 0
         if lead:

@@ -89,7 +89,10 @@ def place_products(program: Program[TileKernel]) -> Program[TileKernel]:
         followable = _producer_computes(limits, kernel.writes())
 
         def region(body: Body) -> Body:
-            placed = map_exprs(body, lambda expr: _folded(rewrite(expr, partial(_upright, swap=kernel.tiling.swap))))
+            places = [item.place for item in statements(body) if isinstance(item, Store) and lanes(item.place)]
+            boxes = [box for place in places if (box := as_box(place, None)) is not None]
+            rule = partial(_upright, swap=kernel.tiling.swap, contiguous={box.spans[-1] for box in boxes})
+            placed = map_exprs(body, lambda expr: _folded(rewrite(expr, rule)))
             if followable and _fits(list(walk(*exprs(placed))), kernel.writes()):
                 return placed
             return map_exprs(body, lambda expr: rewrite(expr, _plain))
@@ -106,13 +109,16 @@ def _producer_computes(values: list[Expr], written: set[Buffer]) -> bool:
     )
 
 
-def _upright(node: Expr, swap: bool) -> Expr | None:
+def _upright(node: Expr, swap: bool, contiguous: set[Side]) -> Expr | None:
     if not isinstance(node, Dot):
         return None
     first, second = sides_of(node)
     # An FP8 product comes with its rows first whenever they fill 64, whatever the tiling asks for.
-    asked = swap and node.args[0].dtype == F8 and first[0].rank < second[0].rank and extent(second) >= MATRIX_ROWS
-    return node.with_args(node.args[::-1]) if asked or extent(first) < MATRIX_ROWS else None
+    asked = node.args[0].dtype == F8 and first[0].rank < second[0].rank and extent(second) >= MATRIX_ROWS
+    # A warp stores rows, so a result that lies transposed is computed so, if that leaves both warpgroups some.
+    transposed = contiguous == {first} and extent(second) >= min(extent(first), 2 * MATRIX_ROWS)
+    turns = extent(first) < MATRIX_ROWS or (asked if swap else transposed)
+    return node.with_args(node.args[::-1]) if turns else None
 
 
 def _folded(expr: Expr) -> Expr:
@@ -178,16 +184,20 @@ def stage_epilogues(program: Program[TileKernel]) -> Program[TileKernel]:
     def change(kernel: TileKernel) -> Body:
         read = {node.buffer for node in walk(*exprs(kernel.body)) if isinstance(node, Access)}
 
-        def staged(store: Store) -> Body:
+        def staged(store: Store, sides: list[tuple[Side, Side]]) -> Body:
             dtype = store.place.dtype
             box = as_box(store.place, None) if dtype in (BF16, F16, F8) and store.place.buffer not in read else None
-            for rows, cols in (sides_of(node) for node in walk(store.value) if isinstance(node, Dot)):
+            for rows, cols in sides:
                 whole = len(rows) == 1 and cols[-1].size * dtype.size >= _LEAST_SWIZZLE_BYTES
                 if box is not None and whole and [span for span in box.spans if span] == [rows, cols[-1:]]:
                     piece = (*box.window.box[:-2], WARP_ROWS, Tile(rows, cols[-1:], dtype.size).row_length)
                     return (Store(box.replace(window=replace(box.window, box=piece)), store.value),)
             return (store,)
 
-        return map_stores(kernel.body, staged) if kernel.options(TvmTiling).box_store else kernel.body
+        def region(body: Body) -> Body:
+            sides = [sides_of(node) for node in walk(*exprs(body)) if isinstance(node, Dot)]
+            return map_stores(body, partial(staged, sides=sides))
+
+        return map_regions(kernel.body, region) if kernel.options(TvmTiling).box_store else kernel.body
 
     return map_kernels(program, change)

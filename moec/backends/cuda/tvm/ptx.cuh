@@ -28,9 +28,9 @@ template <class To, class From> INLINE To bits_as(From value) { To result; memcp
 INLINE float nan() { return __int_as_float(0x7fffffff); }
 INLINE float from_bf16(ushort x) { return __uint_as_float(uint(x) << 16); }
 INLINE float from_f16(ushort x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
-INLINE ushort to_bf16(float x) { ushort y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE ushort to_f16(float x) { ushort y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE uint to_bf16x2(float low, float high) { uint y; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }
+INLINE ushort to_bf16(float x) { return to_bf16x2(x, 0.0f); }  // the single conversion has a quarter of the rate
 INLINE uint to_f16x2(float low, float high) { uint y; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }
 INLINE ushort to_e4m3x2(float low, float high) { ushort y; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(y) : "f"(high), "f"(low)); return y; }
 INLINE uchar to_e4m3(float x) { return to_e4m3x2(x, 0.0f); }

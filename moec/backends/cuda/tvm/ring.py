@@ -4,27 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import product
 
 from tvm import tirx
 
 from moec.backends.cuda.launch import WARP_THREADS
 from moec.backends.cuda.params import Operand
 from moec.backends.cuda.tvm.blocks import BlockEmitter, Point, Team
-from moec.backends.cuda.tvm.code import CudaCode, address, convert, equals, int32, moved, packed, ptx, read
+from moec.backends.cuda.tvm.code import CudaCode, address, convert, equals, int32, literal, moved, packed, ptx, read
 from moec.backends.cuda.tvm.map_threads import COPY_BYTES
 from moec.backends.cuda.tvm.shared import BARRIER_BYTES, PANEL_BYTES, SharedPlan
 from moec.backends.tirx.code import Memory, Value
 from moec.ir import tile as t
 from moec.ir.dtype import F32
 from moec.ir.expr import Expr, cast
-from moec.ir.kernel import TOKENS, Store
+from moec.ir.kernel import TOKENS, Store, identity
 from moec.ir.warps import (
     GROUP_THREADS,
     WARP_BITS,
     WARP_ROWS,
     Fill,
+    Panels,
     Role,
     Scales,
+    Tally,
     Tile,
     Turns,
     bit_count,
@@ -78,7 +81,7 @@ class RingEmitter(BlockEmitter):
             if self.by_threads:
                 code.do("wait_copies")  # a thread must not end while its copies are in flight
         with code.otherwise(), self.role(consumer, "increase"):
-            self.panel, self.tiles = code.variable("panel", 0), code.variable("tiles", 0)
+            self.next_panel, self.tiles = code.variable("panel", 0), code.variable("tiles", 0)
             self.body(consumer.body)
             if plan.panels:
                 with code.when(ptx("bool", "elected")):
@@ -110,8 +113,8 @@ class RingEmitter(BlockEmitter):
                 self.fill(item)
             case Turns():
                 self.turns(item)
-            case Store(place=t.Box() as box):
-                self.store_panels(box, item.value)
+            case Panels():
+                self.panels(item)
             case _:
                 super().statement(item)
 
@@ -127,8 +130,6 @@ class RingEmitter(BlockEmitter):
     def turns(self, item: Turns) -> None:
         code, tiles = self.code, read(self.tiles)
         with self.scope(), code.when(equals(tiles & 1, self.group)):
-            # A new barrier lets a wait for phase 1 through, so the first team starts.
-            code.do("wait", self.turn + BARRIER_BYTES * self.group, (((tiles + 1) >> 1) & 1) ^ 1)
             self.body(item.body)
         with code.otherwise():
             self.advance(item.steps)
@@ -205,40 +206,60 @@ class RingEmitter(BlockEmitter):
                 constant += moved(point[lane], enumerate(to for source, to in bits if source is None))
         return _swizzled(own, tile.row_bytes) ^ _swizzled(constant, tile.row_bytes)
 
-    def store_panels(self, box: t.Box, value: Expr) -> None:
-        """Each warp puts 16 rows of a panel in shared memory, and one of its threads sends them on."""
-        code, plan = self.code, self.plan
-        (row,), (col,) = box.spans[-2:]
-        width = box.window.box[-1]
-        wide = value.args[0] if value.args and cast(value.args[0], value.dtype) is value else value
-        self.prepare(*box.args, value)
-        *corner, top, left = (code.let("corner", self.element(arg, {})) for arg in box.args)
-        rows = list(enumerate(self.layout[row]))
-        top += moved(self.warp_in_role, [(bit - WARP_BITS, to) for to, bit in rows if bit and bit >= WARP_BITS])
-        blocks = [to for to, bit in rows if bit is None][1:]
+    def panels(self, item: Panels) -> None:
+        code, row, col, width = self.code, item.row, item.col, item.width
+        stores = [one for one in item.body if isinstance(one, Store)]
+        totals = {one: self.block(one.total.name, one.total, (row,)) for one in item.body if isinstance(one, Tally)}
+        for tally, block in totals.items():
+            with self.points((row,)) as point:
+                code.store(block.memory, block.index(point), literal(identity(tally.reduction.op, tally.total.dtype)))
         with (
+            self.scope(),
             code.when(self.first_copy((row, col), WARP_BITS)),
-            code.unrolled("part", 1 << len(blocks)) as part,
+            code.unrolled("part", self.held(row) // 2) as part,
             code.unrolled("piece", col.size // width) as piece,
         ):
-            words = code.array("words", f"uint{16 * value.dtype.size}", width // 4)
+            self.panel = {row: (2 * part, 2), col: (piece * (width // 4), width // 4)}
+            self.body(tuple(one for one in item.body if not isinstance(one, Store | Tally)))
+            self.prepare(*(value for one in (*stores, *totals) for value in t.operands(one)))
+            words = [code.array("words", f"uint{16 * one.value.dtype.size}", width // 4) for one in stores]
             with code.unrolled("word", width // 4) as word:
                 pair = [{row: 2 * part + (word & 1), col: piece * (width // 4) + (word & ~1) + n} for n in (0, 1)]
-                low, high = (convert(self.element(wide, point), wide.dtype, F32) for point in pair)
-                code.store(words, word, packed(low, high, value.dtype))
-            number = self.warp_in_role * plan.panels + read(self.panel)
-            panel = code.let("staged", self.shared + plan.staging + number * PANEL_BYTES)
-            with code.when(ptx("bool", "elected")):
-                code.do(f"wait_stores<{plan.panels - 1}>")
-            code.do("sync_warp")
-            (self.put_halves if value.dtype.size == 2 else self.put_bytes)(panel, words, width)
-            code.do("fence_async")
-            code.do("sync_warp")
-            with code.when(ptx("bool", "elected")):
-                at: Sequence[Value] = (*corner, top + moved(part, enumerate(blocks)), left + piece * width)
-                code.do("tma_store", panel, self.tensor_map(box), *reversed(at))
-            last = equals(read(self.panel), plan.panels - 1)
-            code.store(self.panel, 0, tirx.Select(last, int32(0), read(self.panel) + 1))
+                for store, memory in zip(stores, words, strict=True):
+                    code.store(memory, word, self.rounded(store.value, pair))
+                for (tally, block), point in product(totals.items(), pair):
+                    self.update(block, point, tally.reduction, self.element(tally.reduction.args[0], point))
+            for store, memory in zip(stores, words, strict=True):
+                assert isinstance(store.place, t.Box)
+                self.send(store.place, memory, part, piece * width)
+        self.panel = {}
+        for tally, block in totals.items():
+            self.among_threads(block, tally.reduction)
+            self.named[tally.total] = block
+
+    def rounded(self, value: Expr, pair: Sequence[Point]) -> Value:
+        wide = value.args[0] if value.args and cast(value.args[0], value.dtype) is value else value
+        low, high = (convert(self.element(wide, point), wide.dtype, F32) for point in pair)
+        return packed(low, high, value.dtype)
+
+    def send(self, box: t.Box, words: Memory, part: Value, column: Value) -> None:
+        """A warp puts a panel in shared memory, and one of its threads sends it on."""
+        code, plan, rows = self.code, self.plan, list(enumerate(self.layout[box.spans[-2][0]]))
+        *corner, top, left = (self.element(arg, {}) for arg in box.args)
+        top += moved(self.warp_in_role, [(bit - WARP_BITS, to) for to, bit in rows if bit and bit >= WARP_BITS])
+        top += moved(part, enumerate([to for to, bit in rows if bit is None][1:]))
+        number = self.warp_in_role * plan.panels + read(self.next_panel)
+        panel = code.let("staged", self.shared + plan.staging + number * PANEL_BYTES)
+        with code.when(ptx("bool", "elected")):
+            code.do(f"wait_stores<{plan.panels - 1}>")
+        code.do("sync_warp")
+        (self.put_halves if box.dtype.size == 2 else self.put_bytes)(panel, words, box.window.box[-1])
+        code.do("fence_async")
+        code.do("sync_warp")
+        with code.when(ptx("bool", "elected")):
+            code.do("tma_store", panel, self.tensor_map(box), left + column, top, *reversed(corner))
+        last = equals(read(self.next_panel), plan.panels - 1)
+        code.store(self.next_panel, 0, tirx.Select(last, int32(0), read(self.next_panel) + 1))
 
     def put_halves(self, panel: Value, words: Memory, width: int) -> None:
         # Thread n gives `stmatrix` the address of row n % 16, in the first or second eight columns.

@@ -133,8 +133,12 @@ class _Splitter:
         if isinstance(operand, Box):
             panel = (*operand.window.box[:-1], tile.row_length)
             return tile, "tma", operand.replace(window=replace(operand.window, box=panel))
-        whole = isinstance(operand, Flat) and self.alignments.width(operand, depth) * operand.dtype.size == COPY_BYTES
-        return tile, "cp.async" if whole else "store", operand
+        # Where the depth is what is gathered, as in a weight's gradient, the tile lies on its side.
+        orders = [tile, replace(tile, outer=tile.inner, inner=tile.outer)][: tile.item]
+        for order in orders if isinstance(operand, Flat) else ():
+            if self.alignments.width(operand, order.inner[-1]) * tile.item == COPY_BYTES:
+                return order, "cp.async", operand
+        return tile, "store", operand
 
 
 def _scale_copy(scale: Expr, offset: int) -> tuple[Scales, str, Expr]:
