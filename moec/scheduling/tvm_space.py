@@ -60,8 +60,12 @@ def tilings(ranked: list[Tiling], problem: Problem, schedule: Schedule, target: 
         return list(dict.fromkeys(_scaled(problem, schedule.height, target)))
     if schedule.family == "tile" and problem.kind in GROUPED_KINDS and (main := problem.products[0]).accumulators <= 2:
         large = _large(schedule.height, main.accumulators, _groups(problem, target))
-        # An epilogue that reads, as a backward pass's does, is long, and only turns hide all of it.
-        return sorted(large, key=lambda one: bool(problem.reads) and not one.pingpong)
+        if not problem.reads:
+            return list(large)
+        # An epilogue that reads, as a backward pass's does, is long, and only turns hide all of it. Its several
+        # results need a slot's room.
+        shallower = (replace(one, stages=one.stages - 64 // one.depth) for one in large)
+        return sorted(shallower, key=lambda one: not one.pingpong)
     if problem.kind == Kind.outer and problem.dtype.size == 2:
         # Tiles differ in depth from one expert to the next, so the hardware may share them out better.
         wide = TvmTiling(128, 256, 64, warps=8, stages=4, resident=1, box_store=True)

@@ -29,7 +29,7 @@ from moec.backends.cuda.tvm.code import (
 from moec.backends.cuda.tvm.map_threads import Alignments
 from moec.backends.tirx.code import Memory, Value
 from moec.ir import tile as t
-from moec.ir.dtype import I32, I64
+from moec.ir.dtype import F32, I32, I64, DType
 from moec.ir.expr import Call, Const, Expr, Var, const, is_call, walk
 from moec.ir.kernel import Store, identity
 from moec.ir.tile import Lane, lanes
@@ -156,9 +156,12 @@ class BlockEmitter:
             }
 
     def position(self, lane: Lane, point: Point) -> Value:
-        bits = list(enumerate(self.layout[lane]))
-        own = moved(self.team.thread, [(source, bit) for bit, source in bits if source is not None])
-        return int32(own + deposited(point[lane], [bit for bit, source in bits if source is None]))
+        moves = [(source, bit) for bit, source in enumerate(self.layout[lane]) if source is not None]
+        return int32(moved(self.team.thread, moves) + self.among_held(lane, point))
+
+    def among_held(self, lane: Lane, point: Point) -> Value:
+        """How far along the lane the point lies from the thread's first."""
+        return deposited(point[lane], [bit for bit, source in enumerate(self.layout[lane]) if source is None])
 
     def vector(self, access: t.Flat) -> tuple[list[Lane], int]:
         """The access's lanes with the most contiguous one last, and how much of that one instruction moves."""
@@ -235,6 +238,8 @@ class BlockEmitter:
                     return self.stepped(self.params[value.buffer], value.args[0], value.buffer.dtype.size, point)
                 case t.InRange():
                     return tirx.LT(*map(visit, value.args))
+                case Call(op="cast", args=(Call(op="cast", dtype=DType.bfloat16, args=(wide,)),)) if value.dtype == F32:
+                    return ptx("float32", "as_bf16", convert(visit(wide), wide.dtype, F32))
                 case Call(op="cast"):
                     return convert(visit(value.args[0]), value.args[0].dtype, value.dtype)
                 case Call(op="bitcast"):
@@ -251,9 +256,15 @@ class BlockEmitter:
         return pointer + convert(self.element(count, point), count.dtype, I64) * tirx.const(size, "int64")
 
     def location(self, access: Expr, point: Point) -> tuple[Value, Value]:
-        """The address of a `Flat` access, and its guard."""
+        """The address of a `Flat` access, and its guard. Along a contiguous lane, one register serves every point."""
         guard, pointer, step = access.args
-        return self.stepped(self.element(pointer, point), step, access.dtype.size, point), self.element(guard, point)
+        size, first, offset = access.dtype.size, dict(point), 0
+        for lane in (lane for lane in point if self.alignments.run(pointer.args[0] + step, lane)):
+            first[lane], offset = 0, offset + self.among_held(lane, point) * size
+        start = self.stepped(self.element(pointer, first), step, size, first)
+        return start if isinstance(offset, int) and not offset else ptx("int64", "offset", start, offset), self.element(
+            guard, point
+        )
 
     def load(self, name: str, access: t.Flat) -> None:
         self.prepare(*access.args)

@@ -25,6 +25,7 @@ from moec.backends.tirx.internals import cuda_text
 from moec.ir import tile as t
 from moec.ir.dtype import F32
 from moec.ir.expr import Const
+from moec.ir.kernel import Store
 from moec.ir.warps import (
     MATRIX_DEPTH_BYTES,
     MATRIX_ROWS,
@@ -80,9 +81,12 @@ class _Emitter(RingEmitter):
             return
         if isinstance(item, t.For) and item.persistent:
             # A first step ignores its accumulators, but ptxas 12.8 serialises it unless they hold something. So they
-            # are cleared once, and not for each tile.
+            # are cleared once, and not for each tile, unless an epilogue with several results needs their registers.
+            crowded = (
+                sum(isinstance(one, Store) and isinstance(one.place, t.Box) for one in t.statements(item.body)) > 1
+            )
             inside = [one for one in t.statements(item.body) if isinstance(one, Multiply)]
-            if len(inside) == 1 and _known_steps(inside[0]) and not inside[0].scales:
+            if len(inside) == 1 and _known_steps(inside[0]) and not (inside[0].scales or crowded):
                 self.named.update((fragment, self.accumulator(fragment)) for fragment in inside[0].fragments)
         super().statement(item)
 

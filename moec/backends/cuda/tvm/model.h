@@ -42,6 +42,7 @@ void wgmma_wait(int left);
 template <class To, class From> To bits_as(From value) { return __builtin_bit_cast(To, value); }
 inline float nan() { return __builtin_nanf(""); }
 inline uint to_bf16x2(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }
+inline float as_bf16(float x) { return from_bf16(to_bf16(x)); }
 inline uint to_f16x2(float low, float high) { return to_f16(low) | uint(to_f16(high)) << 16; }
 inline ushort to_e4m3x2(float low, float high) { return to_e4m3(low) | to_e4m3(high) << 8; }
 inline float min(float a, float b) { return a < b || a != a ? a : b; }
@@ -65,6 +66,7 @@ template <int Bytes> void store(const void* from, int64_t into, bool wanted) { m
 template <class T> void put(int at, T value) { model::put(at, &value, sizeof value); }
 template <class T> T get(int at, T value) { model::get(at, &value, sizeof value); return value; }
 
+inline int64_t offset(int64_t start, int bytes) { return start + bytes; }
 inline void copy(int into, int64_t from, bool wanted) { model::copy(into, from, 16, wanted); }
 inline void copy_word(int into, int64_t from, bool wanted) { model::copy(into, from, 4, wanted); }
 template <class... C> void tma_load(int into, uint64_t map, int full, C... corner) {

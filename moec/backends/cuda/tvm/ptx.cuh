@@ -31,6 +31,7 @@ INLINE float from_f16(ushort x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) :
 INLINE ushort to_f16(float x) { ushort y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE uint to_bf16x2(float low, float high) { uint y; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }
 INLINE ushort to_bf16(float x) { return to_bf16x2(x, 0.0f); }  // the single conversion has a quarter of the rate
+INLINE float as_bf16(float x) { return __uint_as_float(to_bf16x2(0.0f, x)); }
 INLINE uint to_f16x2(float low, float high) { uint y; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }
 INLINE ushort to_e4m3x2(float low, float high) { ushort y; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(y) : "f"(high), "f"(low)); return y; }
 INLINE uchar to_e4m3(float x) { return to_e4m3x2(x, 0.0f); }
@@ -73,9 +74,12 @@ template <int N> INLINE void decrease_registers() { asm volatile("setmaxnreg.dec
 
 // Memory. A load that is not wanted gives zeros.
 
+// Hides the start from the compiler, which would add the bytes to its fixed part, and keep a register for each sum.
+INLINE int64_t offset(int64_t start, int bytes) { asm("" : "+l"(start)); return start + bytes; }
+
 #define WHEN(flag, instruction) "{ .reg .pred p; setp.ne.u32 p, " flag ", 0; @p " instruction "; }"
 
-template <int Bytes> INLINE void load(void* into, int64_t from, bool wanted) {
+template <int Bytes, class T> INLINE void load(T* into, int64_t from, bool wanted) {
   uint w[4] = {}, on = wanted;
   ushort h = 0;
   if constexpr (Bytes == 1) asm volatile(WHEN("%2", "ld.global.u8 %0, [%1]") : "+h"(h) : "l"(from), "r"(on));
@@ -86,7 +90,12 @@ template <int Bytes> INLINE void load(void* into, int64_t from, bool wanted) {
   if constexpr (Bytes == 16)
     asm volatile(WHEN("%5", "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
                  : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) : "l"(from), "r"(on));
-  if constexpr (Bytes < 4) memcpy(into, &h, Bytes); else memcpy(into, w, Bytes);
+  if constexpr (Bytes < 4) memcpy(into, &h, Bytes);
+  else if constexpr (sizeof(T) != 2) memcpy(into, w, Bytes);
+  else {  // by shifts, which the compiler merges with those that widen a bf16
+#pragma unroll
+    for (int n = 0; n < Bytes / 2; ++n) into[n] = w[n / 2] >> n % 2 * 16;
+  }
 }
 
 template <int Bytes> INLINE void store(const void* from, int64_t into, bool wanted) {

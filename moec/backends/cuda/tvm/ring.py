@@ -10,7 +10,7 @@ from tvm import tirx
 
 from moec.backends.cuda.launch import WARP_THREADS
 from moec.backends.cuda.params import Operand
-from moec.backends.cuda.tvm.blocks import BlockEmitter, Point, Team
+from moec.backends.cuda.tvm.blocks import Block, BlockEmitter, Point, Team
 from moec.backends.cuda.tvm.code import CudaCode, address, convert, equals, int32, literal, moved, packed, ptx, read
 from moec.backends.cuda.tvm.map_threads import COPY_BYTES
 from moec.backends.cuda.tvm.shared import BARRIER_BYTES, PANEL_BYTES, SharedPlan
@@ -222,16 +222,8 @@ class RingEmitter(BlockEmitter):
             self.panel = {row: (2 * part, 2), col: (piece * (width // 4), width // 4)}
             self.body(tuple(one for one in item.body if not isinstance(one, Store | Tally)))
             self.prepare(*(value for one in (*stores, *totals) for value in t.operands(one)))
-            words = [code.array("words", f"uint{16 * one.value.dtype.size}", width // 4) for one in stores]
-            with code.unrolled("word", width // 4) as word:
-                pair = [{row: 2 * part + (word & 1), col: piece * (width // 4) + (word & ~1) + n} for n in (0, 1)]
-                for store, memory in zip(stores, words, strict=True):
-                    code.store(memory, word, self.rounded(store.value, pair))
-                for (tally, block), point in product(totals.items(), pair):
-                    self.update(block, point, tally.reduction, self.element(tally.reduction.args[0], point))
-            for store, memory in zip(stores, words, strict=True):
-                assert isinstance(store.place, t.Box)
-                self.send(store.place, memory, part, piece * width)
+            for start in range(0, len(stores), self.plan.panels):
+                self.stage(stores[start : start + self.plan.panels], {} if start else totals, part, piece, width)
         self.panel = {}
         for tally, block in totals.items():
             self.among_threads(block, tally.reduction)
@@ -242,33 +234,48 @@ class RingEmitter(BlockEmitter):
         low, high = (convert(self.element(wide, point), wide.dtype, F32) for point in pair)
         return packed(low, high, value.dtype)
 
-    def send(self, box: t.Box, words: Memory, part: Value, column: Value) -> None:
-        """A warp puts a panel in shared memory, and one of its threads sends it on."""
-        code, plan, rows = self.code, self.plan, list(enumerate(self.layout[box.spans[-2][0]]))
-        *corner, top, left = (self.element(arg, {}) for arg in box.args)
-        top += moved(self.warp_in_role, [(bit - WARP_BITS, to) for to, bit in rows if bit and bit >= WARP_BITS])
-        top += moved(part, enumerate([to for to, bit in rows if bit is None][1:]))
-        number = self.warp_in_role * plan.panels + read(self.next_panel)
-        panel = code.let("staged", self.shared + plan.staging + number * PANEL_BYTES)
+    def stage(self, stores: list[Store], totals: Mapping[Tally, Block], part: Value, piece: Value, width: int) -> None:
+        """A warp puts panels in shared memory, and one of its threads sends them on."""
+        code, plan, (row, col) = self.code, self.plan, self.panel
         with code.when(ptx("bool", "elected")):
-            code.do(f"wait_stores<{plan.panels - 1}>")
+            code.do(f"wait_stores<{plan.panels - len(stores)}>")
         code.do("sync_warp")
-        (self.put_halves if box.dtype.size == 2 else self.put_bytes)(panel, words, box.window.box[-1])
+        panels = []
+        for _ in stores:
+            number = self.warp_in_role * plan.panels + read(self.next_panel)
+            panels.append(code.let("staged", self.shared + plan.staging + number * PANEL_BYTES))
+            last = equals(read(self.next_panel), plan.panels - 1)
+            code.store(self.next_panel, 0, tirx.Select(last, int32(0), read(self.next_panel) + 1))
+        with code.unrolled("square", width // WARP_ROWS) as square:
+            words = [code.array("words", f"uint{16 * store.value.dtype.size}", 4) for store in stores]
+            with code.unrolled("word", 4) as word:
+                first = piece * (width // 4) + 4 * square + (word & 2)
+                pair = [{row: 2 * part + (word & 1), col: first + n} for n in (0, 1)]
+                for store, memory in zip(stores, words, strict=True):
+                    code.store(memory, word, self.rounded(store.value, pair))
+                for (tally, block), point in product(totals.items(), pair):
+                    self.update(block, point, tally.reduction, self.element(tally.reduction.args[0], point))
+            for store, panel, memory in zip(stores, panels, words, strict=True):
+                (self.put_halves if store.value.dtype.size == 2 else self.put_bytes)(panel, memory, square, width)
         code.do("fence_async")
         code.do("sync_warp")
+        rows = list(enumerate(self.layout[row]))
+        down = moved(self.warp_in_role, [(bit - WARP_BITS, to) for to, bit in rows if bit and bit >= WARP_BITS])
+        down += moved(part, enumerate([to for to, bit in rows if bit is None][1:]))
         with code.when(ptx("bool", "elected")):
-            code.do("tma_store", panel, self.tensor_map(box), left + column, top, *reversed(corner))
-        last = equals(read(self.next_panel), plan.panels - 1)
-        code.store(self.next_panel, 0, tirx.Select(last, int32(0), read(self.next_panel) + 1))
+            for store, panel in zip(stores, panels, strict=True):
+                assert isinstance(store.place, t.Box)
+                *outer, top, left = (self.element(arg, {}) for arg in store.place.args)
+                corner = left + piece * width, top + down, *reversed(outer)
+                code.do("tma_store", panel, self.tensor_map(store.place), *corner)
 
-    def put_halves(self, panel: Value, words: Memory, width: int) -> None:
+    def put_halves(self, panel: Value, words: Memory, square: Value, width: int) -> None:
         # Thread n gives `stmatrix` the address of row n % 16, in the first or second eight columns.
         given = _swizzled((self.thread & 15) * (2 * width) + (self.thread & 16), 2 * width)
-        with self.code.unrolled("square", width // WARP_ROWS) as square:
-            self.code.do("put_matrices", panel + (given ^ (square * 2 * WARP_ROWS)), address(words, 4 * square))
+        self.code.do("put_matrices", panel + (given ^ (square * 2 * WARP_ROWS)), address(words))
 
-    def put_bytes(self, panel: Value, pairs: Memory, width: int) -> None:
+    def put_bytes(self, panel: Value, pairs: Memory, square: Value, width: int) -> None:
         """Hopper's `stmatrix` has no 8-bit form, so each thread stores its own pairs."""
-        own = _swizzled((self.thread >> 2 & 7) * width + (self.thread & 3) * 2, width)
-        with self.code.unrolled("pair", width // 4) as pair:
-            self.code.do("put", panel + (own ^ (pair >> 1) * 8) + (pair & 1) * (8 * width), read(pairs, pair))
+        own = _swizzled((self.thread >> 2 & 7) * width + (self.thread & 3) * 2, width) ^ square * WARP_ROWS
+        with self.code.unrolled("pair", 4) as pair:
+            self.code.do("put", panel + own + ((pair >> 1) * 8 + (pair & 1) * (8 * width)), read(pairs, pair))
