@@ -32,7 +32,16 @@ from moec.ir.problem import GROUPED_KINDS
 from moec.ir.schedule import Schedule, TritonTiling, TvmTiling
 from moec.ir.target import load_target
 from moec.runtime import kinds
-from moec.runtime.check import Comparison, called_graph, compare, distance, random_inputs, tolerances
+from moec.runtime.check import (
+    TOLERANCE,
+    Comparison,
+    called_graph,
+    compare,
+    compare_gradients,
+    distance,
+    random_inputs,
+    tolerances,
+)
 from moec.runtime.definition import Definition
 from moec.scheduling import tvm_space
 from moec.tuning.timing import Timer
@@ -51,22 +60,20 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     transposed: bool = False
     height: int = 0  # of the row tiles in those tries, where it is not the cost model's
+    backward: bool = False
 
 
 _QWEN = moec.LayerSpec(2048, 768, 128, 8)
 _QWEN_FP8, _DEEPSEEK_FP8 = (one.quantized("fp8", "fp8") for one in (_QWEN, moec.LayerSpec(7168, 2048, 256, 8)))
 CASES = (
-    Case("2048x768x128x8-fp8", _QWEN_FP8, 16384, 3),
-    Case("7168x2048x256x8-fp8", _DEEPSEEK_FP8, 16384, 3),
-    Case("2048x768x128x8-fp8", _QWEN_FP8, 4096, 1),
+    Case("2048x768x128x8-fp8", _QWEN_FP8, 16384, 2),
+    Case("7168x2048x256x8-fp8", _DEEPSEEK_FP8, 16384, 1),
     Case("2048x768x128x8-fp8", _QWEN_FP8, 1024, 1, height=128),
-    Case("2048x768x128x8-fp8", _QWEN_FP8, 64, 2),
-    Case("2048x768x128x8", _QWEN, 32768, 4),
-    Case("1536x256x128x8", moec.LayerSpec(1536, 256, 128, 8), 32768, 4),
-    Case("2048x768x128x8", _QWEN, 4096, 1),
-    *(Case("2048x768x128x8", _QWEN, tokens) for tokens in (1, 16, 256)),
-    Case("qwen1.5-moe-fp16", moec.LayerSpec.load("qwen1.5-moe"), 4096, dtype=torch.float16),
-    *(Case("transposed", _QWEN.replace(experts=32), tokens, transposed=True) for tokens in (4096, 64)),
+    Case("2048x768x128x8-fp8", _QWEN_FP8, 64, 1),
+    Case("2048x768x128x8", _QWEN, 32768, 3),
+    Case("1536x256x128x8-training", moec.LayerSpec(1536, 256, 128, 8), 32768, backward=True),
+    *(Case("2048x768x128x8", _QWEN, tokens) for tokens in (1, 256)),
+    Case("qwen1.5-moe-fp16-transposed", moec.LayerSpec.load("qwen1.5-moe"), 4096, dtype=torch.float16, transposed=True),
     Case("unaligned", moec.LayerSpec(1001, 250, 10, 3), 1024),
 )
 TOY = Case("toy", moec.LayerSpec(64, 32, 6, 2), 16)
@@ -102,7 +109,7 @@ def inputs(spec: moec.LayerSpec, tokens: int, dtype: torch.dtype, device: str, t
 def export(case: Case, folder: Path, backend: str, schedule: Schedule | None) -> None:
     op = moec.compile(case.spec, "h100", backend, schedule=schedule)
     tensors = laid_out(kinds.examples(op, {}, case.dtype)[0].tensors, case.transposed)
-    moec.export(op, folder, case.tokens, min_tokens=case.tokens, **tensors)
+    moec.export(op, folder, case.tokens, min_tokens=case.tokens, backward=case.backward, **tensors)
 
 
 def build(folder: Path, cases: Sequence[Case]) -> None:
@@ -117,7 +124,9 @@ class _Side:
     def __init__(self, folder: Path, device: str) -> None:
         self.simulate, self.device = device == "cpu", torch.device(device)
         self.op = moec.load(folder, simulate=self.simulate)
-        variant = next(one for one in bundle.load(folder).variants if one.entry == "forward")
+        stored = bundle.load(folder).variants
+        variant = next(one for one in stored if one.entry == "forward")
+        self.trains = any(one.entry == "forward:save" for one in stored)
         layouts, self.tokens, self.program = dict(variant.layouts), variant.max_tokens, variant.executable
         transposed = layouts["down"].strides[-1] != 1
         self.tensors = _inputs(self.op.definition.layer, self.tokens, layouts["x"].dtype.to_torch(), device, transposed)
@@ -133,7 +142,11 @@ class _Side:
                 raise RuntimeError(f"{name}: {error}") from error
 
     def runner(self, name: str) -> Any:
-        """One kernel, or the whole "layer"."""
+        """One kernel, the whole "layer", or its whole "backward" pass."""
+        if name == "backward":
+            leaves = {keyword: one.detach().requires_grad_() for keyword, one in self.tensors.items()}
+            out = self.op(**leaves)
+            return lambda _: torch.autograd.grad(out, list(leaves.values()), self.out, retain_graph=True)
         part = slice(None) if name == "layer" else slice(self.names.index(name), self.names.index(name) + 1)
         run = self.program.runner(self.tokens, self.device, self.simulate, part)[0]
         return lambda _: run(self.slots)
@@ -161,10 +174,16 @@ def measure(folder: Path, device: str) -> dict[str, Any]:
         found = compare(side.op, side.tensors, first)
         if not found.passed:
             raise TargetError(f"wrong: {found}")
+    if (
+        side.trains
+        and not max((gaps := compare_gradients(side.op, side.tensors)).values()) <= 2 * TOLERANCE[first.dtype]
+    ):
+        raise TargetError(f"wrong: {gaps}")
+    passes = ["layer", "backward"][: 1 + side.trains]
     own = [name for name, step in zip(side.names, side.program.steps, strict=True) if step.source.backend == "tvm"]
     timer, times = _timer(device, side.tokens <= _GRAPHED_TOKENS), {}
-    for name in ["layer"] if side.simulate else [*own, "layer"]:
-        sides = [one for one in (side, baseline) if name == "layer" or name in one.names]
+    for name in passes if side.simulate else [*own, *passes]:
+        sides = [one for one in (side, baseline) if name in (*passes, *one.names)]
         samples = timer.compare(
             [timer.prepare(one.runner(name), [{}]) for one in sides], 1 if side.simulate else ROUNDS
         )

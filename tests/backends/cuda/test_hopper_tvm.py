@@ -32,8 +32,8 @@ PIPELINES = {
     "one_consumer": replace(COOPERATIVE, rows=64, cols=32, depth=16, warps=4, resident=2),
     "swapped": replace(COOPERATIVE, rows=32, cols=64, depth=128, warps=4, swap=True, resident=0),
 }
-# FP8 products. A last block of scales is cut short on each side, and down's widest tile has two scales a step.
-FP8_LAYER = moec.LayerSpec(hidden=656, intermediate=272, experts=3, top_k=1).quantized("fp8", "fp8")
+# FP8 products. The last block of scales is cut short, and down's widest tile has two scales a step.
+FP8_LAYER = moec.LayerSpec(hidden=656, intermediate=256, experts=3, top_k=1).quantized("fp8", "fp8")
 SCALED = {
     "fp8": replace(COOPERATIVE, cols=256, depth=128, stagger=1),
     "fp8_few_rows": TvmTiling(16, 128, 128, warps=4, stages=2, swap=True, resident=1),
@@ -104,11 +104,11 @@ def test_fp8_pipelines(name):
     assert_exact_across_seeds(op, tensors)
 
 
-def test_fp8_with_16_bit_scales_a_shared_expert_and_dependent_launch():
-    op, tensors = pipelined("fp8", FP8_LAYER.replace(shared=144), dependent=True)
+def test_fp8_with_16_bit_scales_a_shared_expert_and_dependent_launch(monkeypatch):
+    op, tensors = pipelined("fp8", FP8_LAYER.replace(intermediate=272, shared=144), dependent=True)
     tensors |= {name: one.bfloat16() for name, one in tensors.items() if name.endswith("_scale")}
-    assert "hold_for_copies" in text_of(op, tensors, "gather_gemm")
     assert_exact_across_seeds(op, tensors)
+    assert_caught(op, tensors, r"ptx::hold_for_copies.*", "", None, monkeypatch)
 
 
 @pytest.mark.parametrize("weights", ["fp8_channel", "fp8_32", *["fp8_64", "fp8_tensor"] * EVERYTHING])
@@ -130,7 +130,7 @@ def test_the_backward_pass(name, monkeypatch):
     monkeypatch.setattr(executable, "source_of", noted)
     op, tensors = pipelined(name)
     assert max(compare_gradients(op, tensors).values()) <= 2 * TOLERANCE[torch.bfloat16]
-    assert "wgmma_bf16_128<1, 1>" in texts["outer"] and "ptx::copy(" in texts["outer"]
+    assert re.search(r"wgmma_bf16_\d+<1, 1>", texts["outer"]) and "ptx::copy(" in texts["outer"]
 
 
 def test_unaligned_operands_still_reach_the_matrix_units():
@@ -192,13 +192,18 @@ FAULTS = {
     "an FP8 operand transposed": ("fp8", r"(wgmma_e4m3_128)<0, 0>", r"\1<0, 1>", "only 16-bit"),
     "scales of another slot": ("fp8", r"(ptx::get.*?)slot_ptr\w*\[0\]", r"\g<1>0", None),
     "a wrong swizzle in a panel of bytes": ("fp8", r"(ptx::put\(.*?)& 112", r"\1& 48", None),
+    "scales out of bounds": ("fp8", r"(ptx::copy_word.*)x_codes_scale_ptr", r"\1(x_codes_scale_ptr + 64)", "at byte"),
     "a read out of bounds": ("cooperative", r"(ptx::copy.*)x_ptr", r"\1(x_ptr + 64)", "reads x_ptr at byte"),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, monkeypatch):
-    name, pattern, replacement, message = FAULTS[fault]
+    name, *change = FAULTS[fault]
+    assert_caught(*pipelined(name), *change, monkeypatch)
+
+
+def assert_caught(op, tensors, pattern, replacement, message, monkeypatch):
     source_of = executable.source_of
 
     def planted(kernel, target):
@@ -208,7 +213,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
         return replace(source, text=text) if kernel.name == "gather_gemm" else source, operands
 
     monkeypatch.setattr(executable, "source_of", planted)
-    op, tensors = pipelined(name)
+    call.forget()
     for seed in range(4):
         monkeypatch.setattr(gpu, "SEED", 10 * seed)
         try:

@@ -14,9 +14,11 @@ from bench.standard import CASES
 from moec.backends.cuda.audit import audit
 from moec.backends.cuda.build import build
 from moec.backends.cuda.launcher import Launcher
+from moec.backends.cuda.sass import Code, disassemble, is_matrix, named
 from moec.backends.cuda.triton import build as triton_build
 from moec.backends.cuda.triton.frontend import LANGUAGE_LOCK
 from moec.backends.cuda.tvm import build as nvrtc
+from moec.backends.cuda.weight_loop import launch_counts
 from moec.cli import main
 from moec.errors import TargetError
 from moec.ir.dtype import BF16, F32, I32
@@ -25,6 +27,7 @@ from moec.ir.target import load_target
 from moec.ir.tile import Lane
 from moec.ir.warps import Fragment
 from moec.runtime.definition import Definition
+from moec.runtime.entry import full_backward
 from moec.runtime.layout import usual_layouts
 from tests.support import ROOT
 from tests.support.machines import EVERYTHING
@@ -33,6 +36,7 @@ from tests.support.mock_cuda import EncodedMap, mock_cuda_fixture  # noqa: F401
 pytest.importorskip("tvm")
 
 H100, QWEN = load_target("h100"), moec.LayerSpec(2048, 768, 128, 8)
+QWEN_FP8 = QWEN.quantized("fp8", "fp8")
 PREFILL = [
     (case.spec, tokens)
     for case in CASES
@@ -41,12 +45,13 @@ PREFILL = [
 ]
 
 
-def planned(spec=QWEN, tokens=32768, backend="tvm", schedule=None, transposed=False):
+def planned(spec=QWEN, tokens=32768, backend="tvm", schedule=None, transposed=False, backward=False):
     definition = Definition(spec, backend=backend, schedule=schedule)
-    layouts = usual_layouts(definition.graph(), BF16)
+    entry = full_backward(definition.graph(), BF16) if backward else "forward"
+    layouts = usual_layouts(definition.graph(entry), BF16)
     if transposed:
         layouts["down"] = replace(layouts["down"], strides=(spec.hidden * spec.intermediate, 1, spec.hidden))
-    return definition.plan("forward", layouts, H100, tokens)
+    return definition.plan(entry, layouts, H100, tokens)
 
 
 def source_of(plan, kernel):
@@ -67,6 +72,30 @@ def test_prefill_compiles_to_a_specialised_pipeline(spec, tokens):
     assert_specialised(binaries["moec_grouped_gemm"])
     assert audit(binaries["moec_gather_gemm"]).async_copies
     assert not EVERYTHING or not any(audit(binary).spills or binary.log for binary in binaries.values())
+
+
+@pytest.mark.parametrize(("tokens", "per_weight"), [(16384, 2), (64, 1)])
+@pytest.mark.parametrize("kernel", ["gather_gemm", "grouped_gemm"])
+def test_fp8_products_are_persistent_with_no_barrier_in_their_loop(kernel, tokens, per_weight):
+    executable = planned(QWEN_FP8, tokens).executable
+    number = [source.name for source in executable.sources].index(f"moec_{kernel}")
+    launch, binary = executable.launches(tokens)[0][number], build(executable.sources[number])
+    found, counts = audit(binary), launch_counts(launch, executable.operands[number], binary, H100)
+    assert all("E4M3" in name for name in found.matrix_instructions) and found.matrix_instructions
+    assert launch.blocks == H100.processors and found.register_moves == 2 and found.stack == 0 and binary.log == ""
+    assert counts["loop_barriers"] == counts["loop_calls"] == 0 and counts["instructions_per_weight"] <= per_weight
+    assert counts["bytes_in_flight"] >= 128 * 1024
+
+
+def test_the_backward_products_are_specialised():
+    plan = planned(moec.LayerSpec(1536, 256, 128, 8), backward=True)
+    for kernel in ("outer", "grouped_gemm")[: 1 + EVERYTHING]:
+        assert_specialised(build(source_of(plan, kernel)))
+    up = build(source_of(plan, "gather_gemm"))
+    assert audit(up).pipelined and not audit(up).spills and up.log == ""
+    code = Code(disassemble(up.cubin))
+    epilogue = code.where(named("UTMASTG"))[-1] - code.where(is_matrix)[-1]
+    assert epilogue < 25 * 128  # for each of a thread's elements
 
 
 def test_pingpong_compiles_likewise():
@@ -95,12 +124,15 @@ def test_a_ring_that_cannot_fit_is_refused():
         planned(schedule=planned().schedule.with_tiling("grouped_gemm", depth=256))
 
 
-@pytest.mark.parametrize(("depth", "transposed"), [(64, False), (32, False), (64, True)])
-def test_descriptors_and_swizzles_are_tritons_for_the_same_tiles(depth, transposed):
-    usual = planned().schedule
-    schedule = usual.with_tilings({"grouped_gemm": GpuTiling(128, 256, depth, warps=8, stages=3)})
+@pytest.mark.parametrize(
+    ("depth", "transposed", "item"), [(64, False, 2), (32, False, 2), (64, True, 2), (128, False, 1)]
+)
+def test_descriptors_and_swizzles_are_tritons_for_the_same_tiles(depth, transposed, item):
+    spec = QWEN if item == 2 else QWEN_FP8
+    tiling = GpuTiling(128, 128 * item, depth, warps=8, stages=3)
+    schedule = planned(spec).schedule.with_tilings({"grouped_gemm": tiling})
     ours, theirs = (
-        source_of(planned(backend=backend, schedule=schedule, transposed=transposed), "grouped_gemm")
+        source_of(planned(spec, backend=backend, schedule=schedule, transposed=transposed), "grouped_gemm")
         for backend in ("tvm", "triton")
     )
     ptx = triton_build.lower(theirs)[2]
@@ -114,8 +146,9 @@ def test_descriptors_and_swizzles_are_tritons_for_the_same_tiles(depth, transpos
     words = set()
     for leading, stride, swizzle, at in (map(int, fields) for fields in found):
         words.add(swizzle << 62 | stride >> 4 << 32 | leading * transposed >> 4 << 16 | at - int(found[0][3]) >> 4)
-    assert len(words) == depth // 16 and words <= {int(constant) % 2**64 for constant in constants}
-    assert f"<0, {int(transposed)}>" in ours.text and re.search(rf"1, 1, 0, {int(transposed)};", ptx)
+    assert len(words) == depth * item // 32 and words <= {int(constant) % 2**64 for constant in constants}
+    instruction = rf"1, 1, 0, {int(transposed)};" if item == 2 else r"m64n128k32\.f32\.e4m3\.e4m3 .*, 1, 1;"
+    assert f"<0, {int(transposed)}>" in ours.text and re.search(instruction, ptx)
     own_maps = [nvrtc.map_format(param) for param in ours.params if hasattr(param, "box")]
     assert set(own_maps) == set(build(theirs).maps)
 
