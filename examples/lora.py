@@ -1,6 +1,6 @@
 """Fine-tunes every expert of Granite 3.1 1B with LoRA, while the experts stay in INT4. It needs `pip install peft`.
 
-python examples/lora.py [--steps 8] [--plain]
+python examples/lora.py [--steps 8] [--tokens 128] [--plain]
 
 --plain runs PEFT alone, on bf16 experts. The text is from Python's language reference.
 """
@@ -17,10 +17,9 @@ import typer
 import moec
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TOKENS = 128
 
 
-def main(steps: int = 8, plain: bool = False) -> None:
+def main(steps: int = 8, tokens: int = 128, plain: bool = False) -> None:
     if plain:
         model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
     else:
@@ -31,7 +30,7 @@ def main(steps: int = 8, plain: bool = False) -> None:
     optimiser = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], lr=3e-4, fused=True)
 
     text = " ".join(topics["assignment"].split())
-    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[:, :TOKENS]
+    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(text, return_tensors="pt").input_ids[:, :tokens]
     for step in range(1, steps + 1):
         start, used = time.perf_counter(), time.process_time()
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
