@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moec
@@ -177,3 +178,13 @@ def test_experts_that_are_left_to_torch_still_get_their_adapters():
         assert tiny.distance(*map(logits, models)) < 1e-5
     moec.unpatch(models[0])
     assert tiny.distance(*map(logits, models)) < 1e-5
+
+
+def test_trainer_takes_the_same_steps_over_packed_experts(tmp_path):
+    models = [adapt(one) for one in packed_pair("qwen3_moe", "int4")]
+    before = logits(models[1])
+    for one in models:
+        options = dict(max_steps=2, learning_rate=1.0, optim="sgd", gradient_checkpointing=True, use_cpu=True)
+        arguments = transformers.TrainingArguments(tmp_path, save_strategy="no", report_to=[], **options)
+        transformers.Trainer(one, arguments, train_dataset=[{"input_ids": IDS[0], "labels": IDS[0]}]).train()
+    assert tiny.distance(*map(logits, models)) < 1e-5 < 1e-3 < tiny.distance(logits(models[1]), before)

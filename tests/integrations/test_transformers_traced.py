@@ -182,3 +182,21 @@ def test_fp8_products_are_for_targets_that_have_them():
         y = block(tokens().bfloat16())
         moec.patch(block, target="a100", simulate=True)
         assert 0 < tiny.distance(y, block(tokens().bfloat16())) < 0.1
+
+
+@pytest.mark.parametrize("model_type", NORMED)
+def test_normed_experts_load_by_name_compile_and_pack(model_type, tmp_path):
+    block, plain = pair(model_type)
+    source = tiny.build(model_type, num_hidden_layers=2)
+    source.save_pretrained(tmp_path)
+    model = type(source).from_pretrained(tmp_path, experts_implementation="moec")
+    assert all(experts._moec.normed for _, experts in find_experts(model))
+
+    experts, routed = block.experts, (tokens()[0], torch.tensor([[0, 5]] * 3), torch.rand(3, 2))
+    torch.compiler.reset()
+    with torch.no_grad():
+        y = torch.compile(experts, fullgraph=True, backend="eager")(*routed)
+        assert tiny.distance(y, plain.experts(*routed)) < 1e-5
+        moec.quantize(block, "fp8")
+        assert 1e-3 < tiny.distance(block(tokens()), plain(tokens())) < 0.1
+    assert experts.down_proj.itemsize == 1 and moec.warmup(block, 1)
