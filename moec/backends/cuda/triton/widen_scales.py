@@ -73,7 +73,8 @@ def _loop(fold: Expr) -> Expr | None:
     steps = {fold.var: fold.step} if fold.args[1] is ZERO else {}
     loads = [node for node in walk(*decoded) if isinstance(node, Load) and fold.var in node.free]
     places = {_element(place): place for load in loads if (place := _place(load, fold.var, steps))}
-    fold = rewrite(fold, {place.load: element for element, place in places.items()}.get)
+    elements: dict[Expr, Expr] = {place.load: element for element, place in places.items()}
+    fold = rewrite(fold, elements.get)
     exponents = {exponent_twice(element): place for element, place in places.items() if element.dtype == U8}
 
     def raised(node: Expr) -> Expr | None:
