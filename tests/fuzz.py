@@ -16,6 +16,7 @@ import hypothesis
 import torch
 
 from moec.errors import TargetError
+from moec.ir.formats import FORMATS, activation_group
 from moec.ir.schedule import FAMILIES, TvmTiling
 from moec.runtime.check import compare
 from moec.scheduling.buckets import bucket
@@ -23,6 +24,7 @@ from tests.support.machines import MACHINES, SIMULATED_TVM
 from tests.support.strategies import calls, laid_out
 
 ROUTINGS = ("random", "one token", "tied", "skewed", "unused slots")
+FP8_FORMATS = [name for name in FORMATS if activation_group(name)]
 
 
 def steer(tensors, routing, choices):
@@ -41,7 +43,9 @@ def steer(tensors, routing, choices):
 
 
 def for_tvm(call, source):
-    """TVM's Hopper kernels are 16-bit, and have choices of their own."""
+    """TVM's Hopper kernels are 16-bit or FP8, and have choices of their own."""
+    if call.spec.weights != "model":
+        call = replace(call, spec=call.spec.quantized(source.choice(FP8_FORMATS), "fp8"))
     schedule, options = (
         call.schedule.through(TvmTiling),
         {"pingpong": source.random() < 0.5, "stagger": source.randint(0, 2)},
@@ -76,7 +80,7 @@ def fuzz(machine, family, programs, each, seed=0):
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(calls(family, packed=machine.backend == "auto"))
+    @hypothesis.given(calls(family, packed=True))
     def check(call):
         hypothesis.assume(call.spec not in seen)  # hypothesis likes to vary one thing at a time
         seen.add(call.spec)
