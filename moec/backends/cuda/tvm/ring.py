@@ -221,7 +221,7 @@ class RingEmitter(BlockEmitter):
         ):
             self.panel = {row: (2 * part, 2), col: (piece * (width // 4), width // 4)}
             self.body(tuple(one for one in item.body if not isinstance(one, Store | Tally)))
-            self.prepare(*(value for one in (*stores, *totals) for value in t.operands(one)))
+            self.prepare(*t.exprs((*stores, *totals)))
             for start in range(0, len(stores), self.plan.panels):
                 self.stage(stores[start : start + self.plan.panels], {} if start else totals, part, piece, width)
         self.panel = {}

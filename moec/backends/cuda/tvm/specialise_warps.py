@@ -135,8 +135,8 @@ class _Splitter:
             return tile, "tma", operand.replace(window=replace(operand.window, box=panel))
         # Where the depth is what is gathered, as in a weight's gradient, the tile lies on its side.
         orders = [tile, replace(tile, outer=tile.inner, inner=tile.outer)][: tile.item]
-        for order in orders if isinstance(operand, Flat) else ():
-            if self.alignments.width(operand, order.inner[-1]) * tile.item == COPY_BYTES:
+        for order in orders:
+            if isinstance(operand, Flat) and self.alignments.width(operand, order.inner[-1]) * tile.item == COPY_BYTES:
                 return order, "cp.async", operand
         return tile, "store", operand
 
