@@ -110,7 +110,8 @@ def _scaled(problem: Problem, rows: int, target: Target) -> Iterator[TvmTiling]:
         if tall:
             yield from (replace(tile, box_store=True, stagger=steps) for steps in (1, 0, 2))
         else:
-            yield from (tile, replace(tile, warps=4, resident=2))
+            # One consumer alone would spill at 64 rows.
+            yield from (tile, replace(tile, warps=4, resident=2))[: 1 + (rows < MATRIX_ROWS)]
 
 
 def _large(rows: int, sides: int, groups: tuple[int, int]) -> Iterator[TvmTiling]:
