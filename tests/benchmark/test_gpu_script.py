@@ -12,6 +12,7 @@ import pytest
 
 from bench import backends
 from tests.support import ROOT
+from tests.support.machines import slow
 
 SCRIPT = ROOT / "bench" / "gpu.sh"
 # As on a GPU, nothing in the process works after the fault, and the test that caused it does not notice.
@@ -85,6 +86,7 @@ def test_a_sticky_fault_fails_one_test(tmp_path):
     assert "test_faults broke the device: CUDA error: an illegal memory access" in log
 
 
+@slow
 def test_a_hang_fails_one_test(tmp_path):
     summary, log = run_planted(tmp_path, HANGING.format(before=""), "--hang-after 3")
     assert failed(summary) == ["test_earlier", "test_hangs"] and "2 failed, 1 passed" in summary

@@ -15,6 +15,7 @@ from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY, OutputReco
 import moec
 from moec.errors import SpecError
 from tests.support import tiny_models as tiny
+from tests.support.machines import EVERYTHING
 
 # The last has no spec, and is traced.
 SHARED = {"qwen2_moe": "shared_expert", "deepseek_v3": "shared_experts", "glm4_moe_lite": "shared_experts"}
@@ -135,11 +136,16 @@ def _no_replay():
     REPLAY.ids, REPLAY.gain = None, 1.0
 
 
+WHEN = ["before", "after", "selected"]
+
+
 @pytest.mark.filterwarnings("ignore:moec")
-@pytest.mark.parametrize("when", ["before", "after", "selected"])
+@pytest.mark.parametrize("when", WHEN)
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("model_type", SHARED)
 def test_a_change_is_followed(model_type, change, when, monkeypatch):
+    if not EVERYTHING and model_type != list(SHARED)[(list(CHANGES).index(change) + WHEN.index(when)) % len(SHARED)]:
+        pytest.skip("the models take turns; set MOEC_TEST_ALL=1")
     model, plain = fresh(model_type), fresh(model_type)
     unchanged = tiny.run(plain)
     if when != "before":

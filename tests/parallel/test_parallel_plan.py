@@ -82,6 +82,7 @@ CASES += [("model", 32, 16384, "save"), ("model", 32, 16384, "backward")]
 
 
 @pytest.mark.parametrize(("weights", "ranks", "tokens", "phase"), CASES if EVERYTHING else CASES[:1])
+@slow
 def test_deepseeks_experts_build_well_on_rows_as_they_arrive(weights, ranks, tokens, phase):
     spec = moec.LayerSpec.load("deepseek-v3", weights=weights)
     steps = program(

@@ -8,7 +8,7 @@ from tests import fuzz_graphs
 from tests.fuzz import fuzz
 from tests.support.machines import EVERYTHING, SMALL, TOKENS, only
 
-EXAMPLES = {"simulated": 12, "gpu": 5, "cpu": 3 if EVERYTHING else 2}  # a build takes longer than a simulation
+EXAMPLES = {"simulated": 12, "gpu": 5, "cpu": 3} if EVERYTHING else {"simulated": 4, "gpu": 5, "cpu": 1}
 
 
 def test_random_calls_match_the_interpreter(machine, family):

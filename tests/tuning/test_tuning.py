@@ -195,6 +195,7 @@ def test_start_up_costs_a_bucket_nothing_and_a_search_that_tried_nothing_stores_
     assert found.file.exists() == bool(tried)
 
 
+@slow
 def test_the_tuner_checks_and_times_a_kernel_from_each_back_end(monkeypatch):
     pytest.importorskip("tvm")
     only_combines(monkeypatch, [2])
