@@ -63,6 +63,7 @@ def failed(summary):
     return re.findall(r"FAILED \S*::(\S+)", summary)
 
 
+@slow
 def test_every_stage_passes(tmp_path):
     out = tmp_path / "with space"
     done = run(out)

@@ -67,7 +67,7 @@ def test_forward(machine, kind, family):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_weight_only_keeps_each_dtypes_contract(simulated, kind, dtype):
     spec = KINDS[kind].replace(activations="model")
-    for family in ("decode", "stream"):
+    for family in ("decode", "stream") if EVERYTHING else ["decode" if dtype == torch.float16 else "stream"]:
         op = simulated.compile(spec, family, dtype)
         assert_exact(op, simulated.inputs(op, 3, dtype))
 
