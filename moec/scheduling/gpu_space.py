@@ -222,7 +222,7 @@ def _packed(job: Job, rows: int, group: int, slices: int) -> Tilings:
     if run and sides == 1 and not problem.quantises and job.target.matrix == "wgmma":
         rows = min(rows, MATRIX_ROWS)  # warpgroups of one block wait for each other at every step's scaling
     widths = [run] if run and problem.quantises else _sizes(64, 128 if scaled or slices > 1 else 256, main.cols)
-    paired = pairs_codes(job)
+    paired, widest = pairs_codes(job), max(one.weight_bytes(problem.dtype) for one in problem.products)
     steps = [run] if run else _sizes(64, 256 if rows < 64 or paired else 64, main.depth)
     for cols, step, warps, stages, resident in product(widths, steps, (4, 8), (3, 4, 6), (0, 1, 2)):
         threads = 32 * warps
@@ -230,6 +230,8 @@ def _packed(job: Job, rows: int, group: int, slices: int) -> Tilings:
         # An epilogue that quantises holds a whole group of columns, of every expert in the launch.
         needs_eight = rows >= (64 if problem.quantises else 128)
         fits = warps == 8 if needs_eight else 16 * warps <= max(cols, 64)
+        # Two blocks of one warpgroup share no barrier, so one decodes while the other multiplies.
+        fits |= paired and needs_eight and not scaled and decoded <= 64 and main.weight_bytes(problem.dtype) == widest
         # A scaled step's sums need registers too, and on tcgen05 that spills even with two sides to share them.
         limit = 64 if slices > 1 or (run and (sides == 1 or job.target.matrix == "tcgen05")) else 128
         if fits and sums <= limit and decoded <= 128 and sums + decoded // (1 + paired) <= 192:
