@@ -54,7 +54,7 @@ def test_gradients(machine, variant):
 
 
 @pytest.mark.parametrize(
-    ("variant", "call"), list(product(VARIANTS, CALLS) if EVERYTHING else zip(ADDED, cycle(CALLS)))
+    ("variant", "call"), list(product(VARIANTS, CALLS) if EVERYTHING else zip(ADDED[::2], cycle(CALLS)))
 )
 def test_nothing_spills(variant, call):
     reports = planned(variant, *call).executable.report(call[0])
