@@ -6,7 +6,7 @@ import torch
 from moec.runtime.check import compare
 from tests import fuzz_graphs
 from tests.fuzz import fuzz
-from tests.support.machines import EVERYTHING, SMALL, TOKENS, only, sample_on_cpu
+from tests.support.machines import EVERYTHING, SMALL, TOKENS, only
 
 EXAMPLES = {"simulated": 12, "gpu": 5, "cpu": 3} if EVERYTHING else {"simulated": 4, "gpu": 5, "cpu": 1}
 
@@ -17,7 +17,6 @@ def test_random_calls_match_the_interpreter(machine, family):
 
 
 def test_random_graphs_match_the_interpreter(machine):
-    sample_on_cpu(machine)  # one of these takes minutes to build
     outcomes, failures = fuzz_graphs.fuzz(machine, range(18, 18 + 2 * EXAMPLES[machine.name]))
     assert outcomes["passed"] >= outcomes.total() / 2 and not failures
 

@@ -24,7 +24,7 @@ from moec.backends.tirx.code import Code, Memory, Value, index, load
 from moec.backends.tirx.scalars import apply, spell, type_name, widen
 from moec.ir import tile as t
 from moec.ir.dtype import BOOL, F32, I32, U8, DType
-from moec.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, cast, substitute, terms, walk
+from moec.ir.expr import MATH, TRUE, ZERO, Call, Const, Expr, Var, cast, substitute, terms, walk
 from moec.ir.kernel import TOKENS, Buffer, Load, Packed, Store, identity
 from moec.ir.tile import Lane, lanes
 
@@ -313,7 +313,8 @@ class _Emitter:
             return tirx.LT(*args)
         assert isinstance(value, Call), type(value)
         result = spell(self.code, value, args)
-        return self.code.opaque("selected", result) if value.op == "where" and value.dtype == I32 else result
+        selects = value.op in ("where", "min", "max", *MATH) if value.dtype == F32 else value.op == "where"
+        return self.code.opaque("selected", result) if selects and value.dtype in (F32, I32) else result
 
 
 def _multiplied(dot: Expr) -> Expr:
