@@ -7,6 +7,7 @@ y = op(x, **case.weights, **case.inputs(x, token_ids))    # should match case.ru
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import transformers
@@ -139,7 +140,9 @@ def build(name: str) -> Case:
 
 def _weights(block):
     # Gemma 4's router scale is part of the router's input.
-    weights = Weights.of(block, block.experts, ignore=("router.scale",)).read(block)
+    with mock.patch.dict(getattr(block, "router", block)._parameters) as own:
+        own.pop("scale", None)
+        weights = Weights.of(block, block.experts).read(block)
     return {
         key: tensor.detach().flatten() if key == "selection_bias" else tensor.detach()
         for key, tensor in weights.items()
