@@ -115,6 +115,7 @@ def test_stages_that_do_not_fit_are_named_and_nothing_may_wait_for_the_hub(tmp_p
     assert (tmp_path / "grid.log").read_text() == "prefill: offline=1\n"
 
 
+@slow
 def test_prebuilt_bundles_are_judged_and_timed_and_a_damaged_one_is_reported(tmp_path):
     pytest.importorskip("tvm")
     backends.build(tmp_path / "built", [backends.TOY])

@@ -16,6 +16,7 @@ from moec.runtime.compiled import CompiledLayer
 from moec.spec.presets import PRESETS
 from moec.version import VERSION
 from tests.support import ROOT, SUPPORT
+from tests.support.machines import slow
 
 LATENT = SUPPORT / "latent.mlir"
 SMALL = "hidden = 64\nintermediate = 32\nexperts = 6\ntop_k = 2\n"
@@ -50,6 +51,7 @@ def test_help_imports_nothing_slow():
     assert "typer" in found and not found & {"torch", "triton", "tvm", "numpy", "moec.spec", "moec.ir"}
 
 
+@slow
 def test_compiling_for_a_named_gpu_needs_no_torch():
     found = imports_of("compile", "deepseek-v3", "--target", "h200", "--tokens", 1)
     assert "moec.pipeline" in found and "torch" not in found
@@ -125,6 +127,7 @@ def test_bench_has_a_baseline_and_one_line_of_absent_peers(moec, no_gpu):
     assert "[1/1] 2 tokens, uniform, inference: checking torch" in err
 
 
+@slow
 def test_tune_ends_with_before_and_after(moec, monkeypatch, tmp_path):
     pytest.importorskip("tvm")
     monkeypatch.setenv("MOEC_SCHEDULE_DIR", str(tmp_path / "tuned"))

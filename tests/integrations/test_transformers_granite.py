@@ -10,6 +10,9 @@ from torch.profiler import ProfilerActivity, profile
 import moec
 from tests.runtime.test_granite import MODEL
 from tests.support import tiny_models as tiny
+from tests.support.machines import slow
+
+pytestmark = slow
 
 # Rounding reroutes tokens at random, so the errors of a short text are too noisy to compare within a tenth.
 TEXT = """It was the best of times, it was the worst of times, it was the age of wisdom, it was the age of foolishness,

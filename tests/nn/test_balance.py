@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moec
 from moec.errors import InputError, SpecError
-from tests.support.machines import SMALL, assert_close
+from tests.support.machines import SMALL, assert_close, slow
 
 BIASED = SMALL.replace(score="sigmoid", selection_bias=True)
 E, K = SMALL.experts, SMALL.top_k
@@ -135,6 +135,7 @@ def _rank(rank, store):
     dist.destroy_process_group()
 
 
+@slow
 def test_counts_are_summed_over_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_rank, (tmp_path / "store",), nprocs=2)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import moec
 from tests.support import ROOT
 from tests.support import tiny_models as tiny
-from tests.support.machines import SMALL
+from tests.support.machines import SMALL, slow
 
 pytestmark = pytest.mark.filterwarnings("error:moec")
 
@@ -228,6 +228,7 @@ def test_a_patched_model_trains_with_its_auxiliary_loss(model_type, checkpointin
         assert torch.equal(load.counts, moec.count_load(logits.topk(tiny.TOP_K).indices, tiny.EXPERTS))
 
 
+@slow
 @pytest.mark.parametrize(
     ("model_type", "targets"),
     [

@@ -41,6 +41,7 @@ def spec(tmp_path):
     return str(tmp_path / "layer.toml")
 
 
+@slow
 def test_time_is_split_into_exchange_and_compute(ranks, spec):
     # Only the exact exchange runs at this size, and so there is one set of kernels to build.
     (status, out, _), other = ranks.run(2, _bench, spec, "--target", "cpu", "--tokens", "300", "--json")

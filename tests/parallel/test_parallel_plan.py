@@ -81,6 +81,7 @@ CASES = [("model", 32, 512, ""), ("model", 8, 16384, ""), ("fp8", 32, 512, ""), 
 CASES += [("model", 32, 16384, "save"), ("model", 32, 16384, "backward")]
 
 
+@slow
 @pytest.mark.parametrize(("weights", "ranks", "tokens", "phase"), CASES if EVERYTHING else CASES[:1])
 @slow
 def test_deepseeks_experts_build_well_on_rows_as_they_arrive(weights, ranks, tokens, phase):

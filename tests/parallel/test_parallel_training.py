@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moec
 from moec.errors import InputError
-from tests.support.machines import EVERYTHING, SMALL
+from tests.support.machines import EVERYTHING, SMALL, slow
 from tests.support.ranks import rank_and_size, sharded, whole, whole_state
 
 SPEC = SMALL.replace(experts=5, score="sigmoid", selection_bias=True, shared=32)
@@ -89,6 +89,7 @@ def _fsdp(shape, spec):
     assert_trains_as_one_process(model, optimiser_of(model, foreach=True), STEPS, spec)
 
 
+@slow
 @pytest.mark.parametrize(("shape", "experts"), [((2, 2), 5), *[((2, 2), 4), ((1, 3), 5)] * EVERYTHING])
 def test_fsdp_matches_one_process_over_ten_clipped_steps(ranks, shape, experts):
     ranks.run(shape[0] * shape[1], _fsdp, shape, SPEC.replace(experts=experts))

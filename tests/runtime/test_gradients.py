@@ -26,7 +26,7 @@ from moec.runtime.entry import full_backward
 from moec.runtime.layout import usual_layouts
 from moec.scheduling.buckets import MAX_TOKENS
 from moec.spec import PRESETS, LayerSpec
-from tests.support.machines import SMALL, TOKENS, assert_close, assert_exact, offset, only, sample_on_cpu
+from tests.support.machines import SMALL, TOKENS, assert_close, assert_exact, offset, only, sample_on_cpu, slow
 from tests.support.strategies import laid_out, training_calls
 
 FUZZ = int(os.environ.get("MOEC_FUZZ", 0))
@@ -382,6 +382,7 @@ def test_rows_past_31_bits(gpu):
         assert (got.double() - gradient).norm() <= 2 * TOLERANCE[torch.bfloat16] * gradient.double().norm(), name
 
 
+@slow
 def test_the_commands(tmp_path, capsys):
     SMALL.save(path := tmp_path / "layer.toml")
     found = {}

@@ -15,7 +15,7 @@ from moec.scheduling.gpu_cost import cost
 from moec.scheduling.gpu_space import outlines, tilings
 from moec.scheduling.job import Job, Structure
 from moec.spec import PRESETS
-from tests.support.machines import EVERYTHING, SIMULATED, SIMULATED_TVM, assert_exact, schedule_in
+from tests.support.machines import EVERYTHING, SIMULATED, SIMULATED_TVM, assert_exact, schedule_in, slow
 
 H100 = load_target("h100")
 
@@ -64,6 +64,7 @@ def test_two_blocks_share_a_row_tile_whose_second_half_may_be_empty(tokens):
     assert found.passed, found
 
 
+@slow
 @pytest.mark.parametrize(("name", "instructions"), [("qwen3-30b-a3b", 4.3), ("deepseek-v3", 6.5)])
 def test_decodes_down_converts_an_activation_once_for_several_weights(name, instructions):
     definition = Definition(moec.LayerSpec.load(name))

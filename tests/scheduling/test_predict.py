@@ -20,6 +20,7 @@ from moec.scheduling.gpu_cost import NEVER, cost
 from moec.scheduling.job import Job, Structure
 from moec.scheduling.predict import launch_times
 from moec.spec import LayerSpec
+from tests.support.machines import slow
 
 H100 = load_target("h100")
 INSTRUCTION_SETS = {
@@ -99,6 +100,7 @@ def test_even_routing_hits_more_experts_than_random_routing():
     assert sum(times(plan, 16, even=True)) > 1.3 * sum(times(plan, 16))
 
 
+@slow
 @pytest.mark.parametrize(("form", "tokens"), [("bf16", 1), ("int4", 1), ("int4", 64), ("fp8", 64)])
 def test_the_models_counts_are_near_the_audits(form, tokens):
     plan = planned(form, tokens)

@@ -21,7 +21,7 @@ from moec.runtime.check import TOLERANCE, compare, compare_gradients, random_inp
 from moec.runtime.layout import usual_layouts
 from moec.scheduling import cpu
 from tests.support.cpu_isas import runnable
-from tests.support.machines import EVERYTHING
+from tests.support.machines import EVERYTHING, slow
 
 # No size is a multiple of a vector, so every loop has a remainder.
 SPEC = moec.LayerSpec(hidden=75, intermediate=45, experts=5, top_k=2)
@@ -58,6 +58,7 @@ def test_each_form_meets_the_contract(name, dtype, use_isa):
     assert passes(*routed(dtype, shares=(1, 2, 3, 4, 5, 8, 9, 10, 11, 12, 13, 14)), "experts")
 
 
+@slow
 def test_the_avx512_form_uses_bf16_dot_products(use_isa):
     if "x86_64" not in instruction_sets.host_name():
         pytest.skip("needs an x86 host")

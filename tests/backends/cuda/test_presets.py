@@ -15,7 +15,7 @@ from moec.runtime.definition import Definition
 from moec.runtime.entry import full_backward
 from moec.runtime.layout import usual_layouts
 from moec.spec import PRESETS, LayerSpec
-from tests.support.machines import EVERYTHING
+from tests.support.machines import EVERYTHING, slow
 
 TARGETS = ("h100", "h200")
 SPECS = {name: LayerSpec.load(name, weights="model") for name in PRESETS}
@@ -73,6 +73,7 @@ def test_a_preset_builds_well(name, target, tokens):
     assert len(audit(name, target, tokens)) <= (9 if SPECS[name].latent else 6)
 
 
+@slow
 @pytest.mark.parametrize("name", SPECS if EVERYTHING else ["qwen1.5-moe"])
 def test_a_preset_builds_well_for_training(name):
     for target in TARGETS if EVERYTHING else TARGETS[:1]:

@@ -12,6 +12,7 @@ from moec.ir.dtype import BF16, I32
 from moec.ir.target import load_target
 from moec.runtime.definition import Definition
 from moec.runtime.layout import usual_layouts
+from tests.support.machines import slow
 from tests.support.small_kernels import gemm, kernel, pointer
 
 
@@ -70,6 +71,7 @@ def test_a_box_in_several_pieces_counts_whole_and_a_map_may_come_first():
     assert counted(source).block_bytes_in_flight == 2 * 64 * 128 * 2
 
 
+@slow
 @pytest.mark.parametrize("backend", ["triton", "tvm"])
 def test_a_report_has_them_for_each_launch(backend):
     definition, target = Definition(moec.LayerSpec(2048, 768, 128, 8), backend=backend), load_target("h100")
