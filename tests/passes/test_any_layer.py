@@ -18,7 +18,7 @@ from moec.runtime.definition import Definition
 from moec.runtime.entry import full_backward
 from moec.runtime.layout import supplied, usual_layouts
 from tests.support.layers import QWEN3, VARIANTS, Sizes, layer, rms_norm
-from tests.support.machines import EVERYTHING, SIMULATED_TVM, TOKENS, assert_exact, sample_on_cpu
+from tests.support.machines import EVERYTHING, SIMULATED_TVM, TOKENS, assert_exact, sample_on_cpu, slow
 
 ADDED = ("lora", "two-layer router", "latent", "norm before", "norm inside", "norm after")
 CALLS = [(4096, False), (1, False), (1, True), (4096, True)]  # tokens, and whether backward
@@ -155,6 +155,7 @@ def test_a_row_too_long_for_registers_is_streamed(simulated):
     assert_exact(op, simulated.inputs(op, 2))
 
 
+@slow
 @pytest.mark.parametrize("variant", ["lora", "norm before", "norm after"])
 def test_through_tvm(variant, family):
     pytest.importorskip("tvm")

@@ -10,7 +10,7 @@ from moec.runtime.check import TOLERANCE, compare_gradients, random_inputs
 from moec.spec import presets
 from tests.support import checkpoints
 from tests.support import tiny_models as tiny
-from tests.support.machines import TOKENS, assert_exact
+from tests.support.machines import TOKENS, assert_exact, slow
 
 SPEC = moec.LayerSpec(96, 32, 6, 2, shared=48, latent=64, latent_norm=True)
 
@@ -78,6 +78,7 @@ def _parallel():
     assert_matches_one_process(layer, [9, 11])
 
 
+@slow
 def test_expert_parallelism_sends_latent_rows(ranks):
     ranks.run(2, _parallel)
 

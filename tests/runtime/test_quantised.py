@@ -207,6 +207,7 @@ SWEEP = [
 SAMPLE = [("deepseek-v3", 4096, "h100"), ("gpt-oss-120b", 1, "h100"), ("deepseek-v4-pro", 1, "h200")]
 
 
+@slow
 @pytest.mark.parametrize(("name", "tokens", "target"), SWEEP if EVERYTHING else SAMPLE)
 def test_published_formats_compile_cleanly(name, tokens, target):
     kernels = audited(name, tokens, target)

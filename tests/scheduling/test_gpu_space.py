@@ -74,6 +74,7 @@ def test_decodes_down_converts_an_activation_once_for_several_weights(name, inst
     assert down["bytes_in_flight"] >= 32768 and down["awaited_loads"] == 0
 
 
+@slow
 @pytest.mark.parametrize(
     ("runner", "weights"),
     [(SIMULATED, "model"), (SIMULATED, "fp8"), (SIMULATED, "mxfp4"), (SIMULATED_TVM, "model")],

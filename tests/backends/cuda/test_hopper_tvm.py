@@ -16,7 +16,7 @@ from moec.runtime import call
 from moec.runtime.check import TOLERANCE, compare, compare_gradients
 from moec.scheduling import tvm_space
 from tests.fuzz import fuzz
-from tests.support.machines import EVERYTHING, SIMULATED_TVM, SMALL, TOKENS, assert_exact, offset, schedule_in
+from tests.support.machines import EVERYTHING, SIMULATED_TVM, SMALL, TOKENS, assert_exact, offset, schedule_in, slow
 from tests.support.strategies import laid_out
 
 pytest.importorskip("tvm")
@@ -104,6 +104,7 @@ def test_fp8_pipelines(name):
     assert_exact_across_seeds(op, tensors)
 
 
+@slow
 def test_fp8_with_16_bit_scales_a_shared_expert_and_dependent_launch(monkeypatch):
     op, tensors = pipelined("fp8", FP8_LAYER.replace(intermediate=272, shared=144), dependent=True)
     tensors |= {name: one.bfloat16() for name, one in tensors.items() if name.endswith("_scale")}
